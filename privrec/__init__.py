@@ -1,0 +1,3 @@
+"""Federated recommenders under differential privacy."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""The Flower ClientApp: a shard in, a bounded and noised update out."""

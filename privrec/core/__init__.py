@@ -1,0 +1,1 @@
+"""Settings, errors and formats that every other package shares."""

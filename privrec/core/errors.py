@@ -1,0 +1,17 @@
+"""The errors that privrec raises on purpose."""
+
+
+class PrivrecError(Exception):
+    """Base of every error whose message is meant for the user."""
+
+
+class InputError(PrivrecError, ValueError):
+    """A mistake in the data or the settings. The message names the cause and the fix."""
+
+
+class RunError(PrivrecError, RuntimeError):
+    """A run that started and could not finish."""
+
+
+class BudgetExceededError(PrivrecError):
+    """A client was asked for a release that its privacy budget cannot pay for."""

@@ -1,0 +1,1 @@
+"""Readers, filters, splits, shards and the synthetic set."""

@@ -1,0 +1,126 @@
+"""The nouns that the rest of privrec passes around."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """The items, in the order of every matrix's columns, with their public features."""
+
+    item_ids: tuple[str, ...]
+    titles: tuple[str, ...]  # "" where unknown
+    categories: sparse.csr_array  # items × categories, 0 or 1: genres, product categories
+    category_names: tuple[str, ...]
+    tags: sparse.csr_array  # items × tags, 0 or 1: "brand=…", "city=…", "word=…"
+    tag_names: tuple[str, ...]
+    numbers: np.ndarray  # items × numbers, NaN where unknown: the year, a price
+    number_names: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.item_ids)
+
+    @classmethod
+    def without_features(cls, item_ids: tuple[str, ...]) -> Self:
+        count = len(item_ids)
+        nothing = sparse.csr_array((count, 0), dtype=np.float64)
+        return cls(item_ids, ("",) * count, nothing, (), nothing, (), np.empty((count, 0)), ())
+
+    def take(self, item_index: np.ndarray) -> Self:
+        """These items alone, without the features that only other items had."""
+        categories, tags = self.categories[item_index], self.tags[item_index]
+        used_categories, used_tags = np.unique(categories.indices), np.unique(tags.indices)
+        return type(self)(
+            tuple(self.item_ids[i] for i in item_index),
+            tuple(self.titles[i] for i in item_index),
+            categories[:, used_categories],
+            tuple(self.category_names[i] for i in used_categories),
+            tags[:, used_tags],
+            tuple(self.tag_names[i] for i in used_tags),
+            self.numbers[item_index],
+            self.number_names,
+        )
+
+
+@dataclass(frozen=True)
+class Histories:
+    """What some users interacted with: one row for each user, which may be empty."""
+
+    matrix: sparse.csr_array  # users × items, float64 ones, sorted, no repeats
+    ratings: np.ndarray | None = None  # aligned with `matrix.data`; a rating may be 0
+
+    def __len__(self) -> int:
+        return int(self.matrix.shape[0])
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The number of interactions of each user."""
+        return np.diff(self.matrix.indptr)
+
+    @classmethod
+    def from_pairs(
+        cls,
+        user_index: np.ndarray,
+        item_index: np.ndarray,
+        shape: tuple[int, int],
+        ratings: np.ndarray | None = None,
+    ) -> Self:
+        """Build from distinct (user, item) pairs in any order."""
+        positions = np.arange(1, len(user_index) + 1)
+        index = sparse.csr_array((positions, (user_index, item_index)), shape=shape)
+        if index.nnz != len(positions):
+            raise ValueError("a user-item pair is repeated")
+        return cls._from_positions(index, ratings)
+
+    def take(self, user_index: np.ndarray | slice) -> Self:
+        """These users alone, in this order."""
+        if self.ratings is None:
+            return type(self)(self.matrix[user_index])
+        positions = self.matrix.indptr[:-1][user_index]
+        rows = self.matrix[user_index]
+        shift = np.repeat(positions - rows.indptr[:-1], np.diff(rows.indptr))
+        return type(self)(rows, self.ratings[np.arange(rows.nnz) + shift])
+
+    def take_items(self, item_index: np.ndarray) -> Self:
+        """These items alone, in this order."""
+        matrix = self.matrix
+        positions = np.arange(1, matrix.nnz + 1)
+        index = sparse.csr_array((positions, matrix.indices, matrix.indptr), shape=matrix.shape)
+        return self._from_positions(index[:, item_index], self.ratings)
+
+    @classmethod
+    def _from_positions(cls, index: sparse.csr_array, ratings: np.ndarray | None) -> Self:
+        # Positions from 1 ride through SciPy's reordering, where a rating of 0 could get lost.
+        index.sort_indices()
+        ones = np.ones(index.nnz)
+        matrix = sparse.csr_array((ones, index.indices, index.indptr), shape=index.shape)
+        return cls(matrix, None if ratings is None else ratings[index.data - 1].astype(np.float64))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Interactions, one for each distinct user-item pair, as parallel arrays."""
+
+    name: str
+    user_ids: tuple[str, ...]
+    catalogue: Catalogue
+    user_index: np.ndarray
+    item_index: np.ndarray
+    ratings: np.ndarray | None
+    times: np.ndarray | None = None  # seconds since 1970, NaN where unknown
+    rating_scale: tuple[float, float] | None = None  # None when there are no ratings
+    synthetic: bool = False
+    public_catalogue: bool = False  # it came from an item file, not from the ratings
+    public_scale: bool = False  # it came from a flag or the format, not from the ratings
+
+    def histories(self, keep: np.ndarray | slice = slice(None)) -> Histories:
+        """Every user's history, over the interactions that `keep` selects."""
+        return Histories.from_pairs(
+            self.user_index[keep],
+            self.item_index[keep],
+            (len(self.user_ids), len(self.catalogue)),
+            None if self.ratings is None else self.ratings[keep],
+        )

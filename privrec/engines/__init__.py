@@ -1,0 +1,1 @@
+"""Grids that carry messages between the server and its clients."""

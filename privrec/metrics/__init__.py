@@ -1,0 +1,1 @@
+"""Accuracy and diversity, as plain functions on arrays."""

@@ -1,0 +1,24 @@
+"""Recommenders, all on one contract. These names are what a model of your own needs."""
+
+from privrec.core.options import Options
+from privrec.datasets.types import Catalogue, Histories
+from privrec.models.contract import Model, PublicContext, Scorer, ServerRate
+from privrec.privacy.blocks import Contributions, Gram, Outer, Vectors
+from privrec.privacy.queries import Aggregate, Query, Tensors
+
+__all__ = [
+    "Aggregate",
+    "Catalogue",
+    "Contributions",
+    "Gram",
+    "Histories",
+    "Model",
+    "Options",
+    "Outer",
+    "PublicContext",
+    "Query",
+    "Scorer",
+    "ServerRate",
+    "Tensors",
+    "Vectors",
+]

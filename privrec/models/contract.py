@@ -1,0 +1,128 @@
+"""The contract that every recommender keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from privrec.core.options import Options
+from privrec.datasets.types import Catalogue, Histories
+from privrec.privacy.blocks import Contributions
+from privrec.privacy.clipping import sum_users
+from privrec.privacy.queries import Aggregate, Query, Tensors, Unit
+
+
+@dataclass(frozen=True)
+class PublicContext:
+    """All that a model may know before training. None of it depends on a protected history."""
+
+    catalogue: Catalogue
+    users: int
+    #: The noise that a sum over all users would carry, if the whole budget went to one Gaussian
+    #: release of sensitivity 1; 0 without privacy. It is for choosing sizes: each `Aggregate`
+    #: states the real noise.
+    noise: float = 0.0
+    unit: Unit = "user"
+    rating_scale: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class ServerRate:
+    """Step t moves the state by `rate × decay^t` times the momentum sum of mean updates."""
+
+    rate: float = 1.0
+    decay: float = 1.0
+    momentum: float = 0.0
+
+
+class Scorer(ABC):
+    """The part of a model that runs on a user's device."""
+
+    @abstractmethod
+    def scores(self, histories: Histories) -> np.ndarray:
+        """Finite scores, users × items, higher is better. A row depends on its own history only."""
+
+    def ratings(self, histories: Histories) -> np.ndarray | None:
+        """Predicted ratings, users × items, or None if the model predicts none."""
+        return None
+
+
+class Model(ABC):
+    """A recommender that learns from a schedule of sums over users.
+
+    The server and each client build their own instance from the same options and context, so an
+    instance keeps nothing between calls: all that is learned lives in the state, a dict of
+    arrays that is public. No method may change its arguments. Models neither clip nor add noise.
+    """
+
+    #: The fields `rounds`, `epochs`, `dim` and `batch_size`, if present, are set by those flags.
+    options_type: ClassVar[type[Options]] = Options
+    #: Whether `contributions` computes on the device that it is given.
+    uses_device: ClassVar[bool] = False
+
+    def __init__(self, options: Any, context: PublicContext) -> None:
+        """Raise `InputError` here if the options and the context do not go together."""
+        self.options = options
+        self.context = context
+
+    def describe(self) -> str:
+        """One line that tells this variant of the model from the others."""
+        return type(self).__name__
+
+    @abstractmethod
+    def schedule(self) -> Sequence[Query]:
+        """The releases, one for each round, with distinct names."""
+
+    def initial_state(self, rng: np.random.Generator) -> Tensors:
+        """The state before the first round. `rng` is public."""
+        return {}
+
+    def broadcast(self, query: Query, state: Tensors) -> Tensors:
+        """The part of the state that clients need for this query."""
+        return state
+
+    @abstractmethod
+    def contributions(
+        self, query: Query, state: Tensors, histories: Histories, device: str
+    ) -> Contributions:
+        """Each user's contribution, from that user's history and the broadcast state alone."""
+
+    def update(self, query: Query, state: Tensors, aggregate: Aggregate) -> Tensors:
+        """The next state. By default a step is added to it, and any other sum is stored in it."""
+        if not query.step:
+            return {**state, **aggregate.total}
+        moved = {
+            name: state[name] + total / aggregate.users for name, total in aggregate.total.items()
+        }
+        return {**state, **moved}
+
+    def finish(self, state: Tensors) -> Tensors:
+        """The state to release, without what only training needed."""
+        return state
+
+    @abstractmethod
+    def scorer(self, state: Tensors) -> Scorer:
+        """The scorer for a finished state."""
+
+    def server_rate(self) -> ServerRate:
+        """The server's optimiser for steps, where the settings do not say."""
+        return ServerRate()
+
+    def client_update(
+        self,
+        query: Query,
+        state: Tensors,
+        histories: Histories,
+        device: str,
+        rng: np.random.Generator,
+    ) -> Tensors:
+        """Under the unit `client`: the shard's whole update, on the scale of one user's.
+
+        By default it is the mean contribution. A model that takes steps overrides this to run
+        local epochs. The privacy layer clips the result.
+        """
+        contributions = self.contributions(query, state, histories, device)
+        total = sum_users(query, contributions, histories.counts > 0, clip=False)
+        return query.unflatten(total / len(histories))

@@ -1,0 +1,1 @@
+"""The plan, clipping, noise, accounting, the ledger and the secure sum."""

@@ -1,0 +1,1 @@
+"""A run's data, folder, evaluation and result."""

@@ -1,0 +1,1 @@
+"""Starting one run or a grid of them, and their tables."""
