@@ -106,8 +106,8 @@ class Model(ABC):
     def scorer(self, state: Tensors) -> Scorer:
         """The scorer for a finished state."""
 
-    def server_rate(self) -> ServerRate:
-        """The server's optimiser for steps, where the settings do not say."""
+    def server_rate(self, query: Query) -> ServerRate:
+        """The server's optimiser for this step, where the settings do not say."""
         return ServerRate()
 
     def client_update(

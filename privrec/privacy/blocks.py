@@ -5,7 +5,6 @@ then measures and sums them, and no users × parameters array is ever built.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Self
 
 import numpy as np

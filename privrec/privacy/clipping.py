@@ -41,7 +41,7 @@ def clip_whole(query: Query, update: np.ndarray) -> np.ndarray:
     if update.shape != (query.size,):
         raise ValueError(f"query {query.name!r}: the update has the wrong size")
     with np.errstate(all="ignore"):
-        norm = np.linalg.norm(update, 1 if query.noise == "laplace" else 2)
+        norm = float(np.linalg.norm(update, 1 if query.noise == "laplace" else 2))
     if not np.isfinite(norm):
         return np.zeros(query.size)
     return update * (query.clip_norm / max(norm, query.clip_norm))
