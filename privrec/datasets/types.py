@@ -1,10 +1,14 @@
 """The nouns that the rest of privrec passes around."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
+
+#: The parts of a split. A part's code is its position here.
+PART_NAMES = ("train", "valid", "test")
+TRAIN, VALID, TEST = range(3)
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,24 @@ class Dataset:
     synthetic: bool = False
     public_catalogue: bool = False  # it came from an item file, not from the ratings
     public_scale: bool = False  # it came from a flag or the format, not from the ratings
+    client_names: tuple[str, ...] | None = None  # when a column assigns users to clients
+    client_index: np.ndarray | None = None  # for each user, a position in `client_names`
+    part: np.ndarray | None = None  # for each interaction, its part in a ready-made split
+    dropped: dict[str, int] = field(default_factory=dict)  # rows that were left out, by cause
+    notes: dict[str, str] = field(default_factory=dict)  # how the files were understood
+
+    def summary(self) -> dict[str, Any]:
+        """Sizes and dropped rows, ready for JSON. These figures are exact, not private."""
+        return {
+            "name": self.name,
+            "synthetic": self.synthetic,
+            "users": len(self.user_ids),
+            "items": int(np.count_nonzero(np.bincount(self.item_index))),
+            "catalogue_items": len(self.catalogue),
+            "interactions": len(self.user_index),
+            "mean_rating": None if self.ratings is None else float(self.ratings.mean()),
+            "dropped": dict(self.dropped),
+        }
 
     def histories(self, keep: np.ndarray | slice = slice(None)) -> Histories:
         """Every user's history, over the interactions that `keep` selects."""
@@ -124,3 +146,19 @@ class Dataset:
             (len(self.user_ids), len(self.catalogue)),
             None if self.ratings is None else self.ratings[keep],
         )
+
+
+@dataclass(frozen=True)
+class Split:
+    """A data set in three parts. Each part has a row for every user."""
+
+    part: np.ndarray  # int8 for each interaction: 0 train, 1 valid, 2 test
+    train: Histories
+    valid: Histories
+    test: Histories
+
+    def summary(self) -> dict[str, int]:
+        """The size of each part, and how many users have nothing to be tested on."""
+        sizes = np.bincount(self.part, minlength=len(PART_NAMES)).tolist()
+        unevaluated = int(np.count_nonzero(self.test.counts == 0))
+        return {**dict(zip(PART_NAMES, sizes, strict=True)), "users_not_evaluated": unevaluated}

@@ -1,0 +1,169 @@
+"""From a reader's rows to a `Dataset`: repeats, filters, the catalogue and clients."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from privrec.core.data_settings import ReadSettings
+from privrec.core.errors import InputError
+from privrec.datasets.features import build_catalogue
+from privrec.datasets.records import Labels, Records, id_order
+from privrec.datasets.types import Dataset
+
+
+def assemble(records: Records, settings: ReadSettings) -> Dataset:
+    """The data set with one interaction for each pair, sorted by user and then item."""
+    rows, user_index, item_index = _distinct_pairs(records)
+    dropped = dict(records.dropped)
+    if repeats := len(records.users.codes) - len(rows):
+        dropped["repeated_pair"] = repeats
+
+    item_ids, item_file = records.items.names, records.item_file
+    public = item_file is not None and all(item_id in item_file for item_id in item_ids)
+    if item_file is not None and public:
+        listed = sorted(item_file, key=id_order)
+        position = {item_id: index for index, item_id in enumerate(listed)}
+        item_index = np.array([position[item_id] for item_id in item_ids], np.int32)[item_index]
+        item_ids = listed
+
+    ratings = None if records.ratings is None else records.ratings[rows]
+    scale = records.rating_scale
+    if ratings is not None and scale is None:
+        scale = float(ratings.min()), float(ratings.max())
+    clients = records.clients
+    dataset = Dataset(
+        name=records.name,
+        user_ids=tuple(records.users.names),
+        catalogue=build_catalogue(item_ids, item_file),
+        user_index=user_index,
+        item_index=item_index,
+        ratings=ratings,
+        times=None if records.times is None else records.times[rows],
+        rating_scale=None if ratings is None else scale,
+        public_catalogue=public,
+        public_scale=ratings is not None and records.rating_scale is not None,
+        client_names=None if clients is None else tuple(clients.names),
+        client_index=None if clients is None else _client_of_each_user(records.users, clients),
+        part=None if records.part is None else records.part[rows],
+        dropped=dropped,
+        notes=records.notes,
+    )
+    return apply_filters(dataset, settings)
+
+
+def apply_filters(dataset: Dataset, settings: ReadSettings) -> Dataset:
+    """Drop low ratings, then rare items, then rare users, once."""
+    if settings.min_rating is None and not settings.min_count:
+        return dataset
+    keep = np.ones(len(dataset.user_index), dtype=bool)
+    dropped = dict(dataset.dropped)
+
+    def require(passes: np.ndarray, cause: str, flag: str) -> None:
+        if count := int(np.count_nonzero(keep & ~passes)):
+            dropped[cause] = count
+        np.logical_and(keep, passes, out=keep)
+        if not keep.any():
+            raise InputError(f"{flag} leaves nothing of {dataset.name}: lower it or leave it out")
+
+    if settings.min_rating is not None:
+        if dataset.ratings is None:
+            raise InputError(
+                f"{dataset.name} has no ratings: leave out --min-rating, "
+                "or name their column with --rating-column"
+            )
+        flag = f"--min-rating {settings.min_rating:g}"
+        require(dataset.ratings >= settings.min_rating, "low_rating", flag)
+    if settings.min_count:
+        for cause, index in ("rare_item", dataset.item_index), ("rare_user", dataset.user_index):
+            common = np.bincount(index, weights=keep) >= settings.min_count
+            require(common[index], cause, f"--min-count {settings.min_count}")
+    public = dataset.public_catalogue and not settings.min_count
+    return _select(replace(dataset, dropped=dropped, public_catalogue=public), keep)
+
+
+def _select(dataset: Dataset, keep: np.ndarray) -> Dataset:
+    """These interactions alone. A public catalogue stays whole, or it would show who rated."""
+    users, user_index = _renumber(dataset.user_index[keep])
+    catalogue, item_index = dataset.catalogue, dataset.item_index[keep]
+    if not dataset.public_catalogue:
+        items, item_index = _renumber(item_index)
+        catalogue = catalogue.take(items)
+    client_names, client_index = dataset.client_names, dataset.client_index
+    if client_names is not None and client_index is not None:
+        clients, client_index = _renumber(client_index[users])
+        client_names = tuple(client_names[client] for client in clients)
+    return replace(
+        dataset,
+        user_ids=tuple(dataset.user_ids[user] for user in users),
+        catalogue=catalogue,
+        user_index=user_index,
+        item_index=item_index,
+        ratings=None if dataset.ratings is None else dataset.ratings[keep],
+        times=None if dataset.times is None else dataset.times[keep],
+        part=None if dataset.part is None else dataset.part[keep],
+        client_names=client_names,
+        client_index=client_index,
+    )
+
+
+def _renumber(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The values that occur, and each entry's position among them."""
+    used = np.bincount(index) > 0
+    return np.flatnonzero(used), (np.cumsum(used, dtype=np.int32) - 1)[index]
+
+
+def _distinct_pairs(records: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row that stands for each pair, with its user and item, in order of user and item."""
+    count = len(records.users.codes)
+    item_bits, row_bits = len(records.items.names).bit_length(), count.bit_length()
+    pairs = records.users.codes.astype(np.int64)
+    pairs <<= item_bits
+    pairs |= records.items.codes
+    if len(records.users.names).bit_length() + item_bits + row_bits < 64:
+        # Sorting values with the row number packed in is several times faster than argsort.
+        rows = np.arange(count)
+        pairs <<= row_bits
+        pairs |= rows
+        pairs.sort()
+        np.bitwise_and(pairs, (1 << row_bits) - 1, out=rows)
+        pairs >>= row_bits
+    else:
+        rows = np.argsort(pairs, kind="stable")
+        pairs = pairs[rows]
+
+    last = np.append(pairs[1:] != pairs[:-1], True)
+    if not last.all():
+        repeated = np.flatnonzero(~(last & np.roll(last, 1)))
+        rows[repeated] = _winner_last(records, rows[repeated], pairs[repeated])
+        rows, pairs = rows[last], pairs[last]
+    item_index = pairs.astype(np.int32)
+    item_index &= (1 << item_bits) - 1
+    pairs >>= item_bits
+    return rows, pairs.astype(np.int32), item_index
+
+
+def _winner_last(records: Records, rows: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Order the rows of each pair: the latest wins, and of equally late ones the last in the file.
+
+    In a ready-made split the earliest part comes before both: what is trained on is not tested.
+    """
+    keys = [rows]
+    if records.times is not None:
+        keys.append(np.nan_to_num(records.times[rows], nan=-np.inf))
+    if records.part is not None:
+        keys.append(-records.part[rows])
+    return rows[np.lexsort([*keys, pairs])]
+
+
+def _client_of_each_user(users: Labels, clients: Labels) -> np.ndarray:
+    client_index = np.empty(len(users.names), dtype=np.int32)
+    client_index[users.codes] = clients.codes
+    conflicts = np.flatnonzero(client_index[users.codes] != clients.codes)
+    if len(conflicts):
+        user, client = users.codes[conflicts[0]], clients.codes[conflicts[0]]
+        raise InputError(
+            f"user {users.names[user]!r} is under two clients, {clients.names[client]!r} and "
+            f"{clients.names[client_index[user]]!r}, and the privacy guarantee needs each user on "
+            "one: give each user one client, or leave out --client-column"
+        )
+    return client_index

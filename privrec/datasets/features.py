@@ -1,0 +1,57 @@
+"""Turns item descriptions into the catalogue's feature matrices."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from scipy import sparse
+
+from privrec.datasets.records import Item
+from privrec.datasets.types import Catalogue
+
+MAX_WORDS = 5000
+_WORD = re.compile(r"[^\W_]{2,}")
+_STOP_WORDS = frozenset(
+    {"an", "and", "at", "by", "for", "from", "in", "is", "it", "of", "on", "or", "the", "to"}
+)
+
+
+def build_catalogue(item_ids: Sequence[str], item_file: Mapping[str, Item] | None) -> Catalogue:
+    """The catalogue of these items. It depends on nothing but its two arguments."""
+    if item_file is None:
+        return Catalogue.without_features(tuple(item_ids))
+    unknown = Item()
+    items = [item_file.get(item_id, unknown) for item_id in item_ids]
+    categories, category_names = _indicators([item.categories for item in items])
+    words = _shared_words([item.text for item in items])
+    tags, tag_names = _indicators(
+        [(*item.tags, *own) for item, own in zip(items, words, strict=True)]
+    )
+    number_names = tuple(sorted({name for item in items for name in item.numbers}))
+    numbers = np.array(
+        [[item.numbers.get(name, np.nan) for name in number_names] for item in items], dtype=float
+    ).reshape(len(items), len(number_names))
+    titles = tuple(item.title for item in items)
+    return Catalogue(
+        tuple(item_ids), titles, categories, category_names, tags, tag_names, numbers, number_names
+    )
+
+
+def _shared_words(texts: Sequence[str]) -> list[list[str]]:
+    """Each text's word tags. A word that only one item has relates it to nothing."""
+    words = [set(_WORD.findall(text.casefold())) - _STOP_WORDS for text in texts]
+    counts = Counter(word for own in words for word in own)
+    shared = sorted((-count, word) for word, count in counts.items() if count > 1)
+    vocabulary = {word for _, word in shared[:MAX_WORDS]}
+    return [[f"word={word}" for word in own & vocabulary] for own in words]
+
+
+def _indicators(rows: Sequence[Collection[str]]) -> tuple[sparse.csr_array, tuple[str, ...]]:
+    names = tuple(sorted({name for row in rows for name in row}))
+    column = {name: index for index, name in enumerate(names)}
+    columns = [sorted({column[name] for name in row}) for row in rows]
+    indptr = np.cumsum([0, *map(len, columns)], dtype=np.int32)
+    indices = np.array([index for row in columns for index in row], dtype=np.int32)
+    shape = len(rows), len(names)
+    return sparse.csr_array((np.ones(len(indices)), indices, indptr), shape=shape), names

@@ -1,0 +1,95 @@
+"""Deals users out to clients. A user is never on two."""
+
+import numpy as np
+from scipy import sparse
+
+from privrec.core.data_settings import DataSettings
+from privrec.core.errors import InputError
+from privrec.datasets.types import Dataset, Histories
+
+_STREAM = 2  # keeps these draws apart from others that use the same public seed
+_TASTE_DIMENSIONS = 8
+
+
+def shard_users(
+    dataset: Dataset,
+    train: Histories,
+    user_index: np.ndarray,
+    clients: int,
+    settings: DataSettings,
+    seed: int,
+) -> list[np.ndarray]:
+    """Disjoint, non-empty, sorted arrays of users that together are `user_index`.
+
+    Where a column assigned users to clients, the shards follow `dataset.client_names`.
+    """
+    user_index = np.sort(user_index)
+    if dataset.client_names is not None and dataset.client_index is not None:
+        return _as_assigned(dataset.client_names, dataset.client_index, user_index, clients)
+    if not 1 <= clients <= len(user_index):
+        raise InputError(
+            f"{clients} clients cannot share {len(user_index)} users: "
+            f"set --clients between 1 and {len(user_index)}"
+        )
+    rng = np.random.default_rng([seed, _STREAM])
+    shares = np.ones(clients)
+    if settings.sharding == "size":
+        shares = 1 / np.arange(1, clients + 1)  # Zipf's law
+    sizes = _sizes(shares, len(user_index))
+    if settings.sharding == "taste":
+        order = _by_taste(_tastes(train.matrix[user_index], rng), sizes)
+    else:
+        order = rng.permutation(len(user_index))
+    return [np.sort(shard) for shard in np.split(user_index[order], np.cumsum(sizes)[:-1])]
+
+
+def _as_assigned(
+    names: tuple[str, ...], client_index: np.ndarray, user_index: np.ndarray, clients: int
+) -> list[np.ndarray]:
+    if clients != len(names):
+        raise InputError(
+            f"--client-column gives {len(names)} clients, not {clients}: "
+            f"set --clients {len(names)}, or leave out --client-column"
+        )
+    owner = client_index[user_index]
+    sizes = np.bincount(owner, minlength=clients)
+    if not sizes.all():
+        raise InputError(
+            f"client {names[sizes.argmin()]!r} has no users left to train on: "
+            "hold fewer users out, or merge it with another client"
+        )
+    return np.split(user_index[np.argsort(owner, kind="stable")], np.cumsum(sizes)[:-1])
+
+
+def _sizes(shares: np.ndarray, users: int) -> np.ndarray:
+    """One user for each client, and the rest in proportion to the shares."""
+    edges = np.rint(np.cumsum(shares) / shares.sum() * (users - len(shares))).astype(int)
+    return 1 + np.diff(edges, prepend=0)
+
+
+def _tastes(matrix: sparse.csr_array, rng: np.random.Generator) -> np.ndarray:
+    """Each user's direction among the leading components of the histories."""
+    rows = sparse.diags_array(1 / np.sqrt(np.maximum(1, np.diff(matrix.indptr)))) @ matrix
+    basis = rng.standard_normal((matrix.shape[1], _TASTE_DIMENSIONS))
+    for _ in range(6):
+        basis = np.linalg.qr(rows.T @ (rows @ basis))[0]
+    tastes = rows @ basis
+    return tastes / np.maximum(np.linalg.norm(tastes, axis=1, keepdims=True), 1e-12)
+
+
+def _by_taste(tastes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """An order of users whose consecutive runs of `sizes` are alike.
+
+    Halving along the main axis gives exact sizes, so that taste is the only skew; k-means cannot.
+    """
+    if len(sizes) == 1:
+        return np.arange(len(tastes))
+    centred = tastes - tastes.mean(axis=0)
+    axis = np.linalg.eigh(centred.T @ centred)[1][:, -1]
+    axis *= np.sign(axis[np.abs(axis).argmax()])  # LAPACK builds differ in the sign they give
+    order = np.argsort(centred @ axis, kind="stable")
+    half = len(sizes) // 2
+    left, right = np.split(order, [sizes[:half].sum()])
+    return np.concatenate(
+        [left[_by_taste(tastes[left], sizes[:half])], right[_by_taste(tastes[right], sizes[half:])]]
+    )
