@@ -1,0 +1,59 @@
+"""Real numbers as integers modulo 2^64, the ring in which masks cancel exactly."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from privrec.core.errors import InputError
+from privrec.privacy.secure_sum.errors import OutOfRangeError
+
+# The bound maps to at most 2^62. A signed sum holds twice that, which leaves room for every
+# client's rounding and for limits whose floating-point sum is a little over the bound.
+_MAGNITUDE_BITS = 62
+# Keeps the step and its inverse normal floats, so that scaling is exact.
+_SMALLEST_BOUND, _LARGEST_BOUND = 1e-280, 1e280
+
+
+@dataclass(frozen=True)
+class FixedPoint:
+    """An encoding for sums whose entries are at most the public `bound` in magnitude."""
+
+    bound: float
+
+    def __post_init__(self) -> None:
+        if not _SMALLEST_BOUND <= float(self.bound) <= _LARGEST_BOUND:
+            raise InputError(
+                f"The fixed-point bound must lie between {_SMALLEST_BOUND} and {_LARGEST_BOUND}, "
+                f"not {self.bound}."
+            )
+
+    @property
+    def step(self) -> float:
+        """The gap between encodable values: a power of two, at most bound / 2^61."""
+        return math.ldexp(1.0, math.frexp(self.bound)[1] - _MAGNITUDE_BITS)
+
+    def encode(self, values: np.ndarray, limit: float | None = None) -> np.ndarray:
+        """Round to the nearest step, refusing any entry beyond ±`limit` (default: the bound).
+
+        The sum cannot wrap if the limits of its summands add up to at most the bound.
+        """
+        limit = float(self.bound if limit is None else limit)
+        if not 0 <= limit <= self.bound:
+            raise InputError(f"The limit must lie between 0 and {self.bound}, not {limit}.")
+        # A NaN fails both comparisons. The message omits the value, as the server may read it.
+        if values.size and not (-limit <= float(values.min()) and float(values.max()) <= limit):
+            raise OutOfRangeError(
+                f"An entry of the update is not finite or lies beyond ±{limit:g}, the most that "
+                "this client may add to the secure sum."
+            )
+        scaled = np.multiply(values, 1 / self.step, dtype=np.float64)
+        encoded = np.empty(values.shape, np.int64)
+        np.rint(scaled, out=encoded, casting="unsafe")
+        return encoded.view(np.uint64)
+
+    def decode(self, encoded: np.ndarray) -> np.ndarray:
+        """The float64 values of an encoded array, or of a sum of them."""
+        if encoded.dtype != np.uint64:
+            raise TypeError(f"Encoded values are uint64, not {encoded.dtype}.")
+        return np.multiply(encoded.view(np.int64), self.step, dtype=np.float64)
