@@ -1,0 +1,84 @@
+"""Flags made from a settings class, so that the CLI and the Python API cannot drift apart."""
+
+import functools
+import inspect
+import tomllib
+from collections.abc import Callable, Collection
+from typing import Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from privrec.core.errors import InputError
+from privrec.core.options import Options
+
+Command = Callable[..., None]
+_METAVARS = {int: "N", float: "X"}
+
+
+def with_settings(
+    settings_type: type[Options], skip: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Give a command one flag for each field. Those that the user gave arrive as `values`."""
+    fields = {name: field for name, field in settings_type.model_fields.items() if name not in skip}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_values(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in fields}
+            command(**arguments, values={k: v for k, v in given.items() if v is not None})
+
+        own = inspect.signature(command).parameters
+        parameters = [
+            own[name].replace(kind=inspect.Parameter.KEYWORD_ONLY)
+            for name in own
+            if name != "values"
+        ]
+        parameters += [_flag(settings_type, name, field) for name, field in fields.items()]
+        with_values.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_values.__annotations__ = {each.name: each.annotation for each in parameters}
+        return with_values
+
+    return decorate
+
+
+def _flag(settings_type: type[Options], name: str, field: FieldInfo) -> inspect.Parameter:
+    flag = name.replace("_", "-")
+    owner = next(
+        c for c in reversed(settings_type.__mro__) if name in getattr(c, "model_fields", ())
+    )
+    shared: dict[str, Any] = {
+        "help": field.description,
+        "rich_help_panel": owner.__name__.removesuffix("Settings"),
+    }
+    kinds = {field.annotation, *get_args(field.annotation)}
+    if bool in kinds:
+        annotation: Any = bool | None
+        spelling = f"--{flag}" if field.default is False else f"--{flag}/--no-{flag}"
+        option = typer.Option(None, spelling, show_default=False, **shared)
+    else:
+        # Values stay text here: the settings class parses them and words the errors.
+        annotation = str | None
+        choices = [str(c) for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
+        if choices:
+            shared["help"] = f"{field.description} One of: {', '.join(choices)}."
+        metavar = next((word for kind, word in _METAVARS.items() if kind in kinds), "TEXT")
+        default = False if field.default is None else str(field.default)
+        option = typer.Option(None, f"--{flag}", metavar=metavar, show_default=default, **shared)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation
+    )
+
+
+def parse_assignments(assignments: Collection[str]) -> dict[str, Any]:
+    """`KEY=VALUE` words as a flat dict. A value is read as TOML where it can be, else as text."""
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not (equals and key.strip()):
+            raise InputError(f"--set {assignment!r} must have the form KEY=VALUE")
+        try:
+            values[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            values[key.strip()] = text.strip()
+    return values

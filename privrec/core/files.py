@@ -1,0 +1,53 @@
+"""Writing files whole or not at all, and reading versioned JSON."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from privrec.core.errors import InputError
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
+    text = json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False)
+    write_atomically(path, text + "\n")
+
+
+def read_json(path: Path, newest_version: int) -> dict[str, Any]:
+    """A document that privrec wrote. One that is damaged, or from a later format, is refused."""
+    try:
+        document = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}): check the path") from None
+    except ValueError as error:
+        raise damaged(path, error) from None
+    check_version(path, document, newest_version)
+    return document
+
+
+def check_version(path: Path, document: Any, newest_version: int) -> None:
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if not isinstance(version, int):
+        raise damaged(path, "it has no format_version")
+    if version > newest_version:
+        raise InputError(
+            f"{path} has format {version}, and this privrec reads up to {newest_version}: upgrade"
+        )
+
+
+def damaged(path: Path, cause: object) -> InputError:
+    return InputError(
+        f"{path} is damaged or missing ({cause}): restore it from a copy, or run again"
+    )

@@ -1,0 +1,190 @@
+"""Every setting of a run. Each is a flag, a key of a run file and a key of Flower's run config."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from privrec.core.data_settings import DataSettings
+from privrec.core.errors import InputError
+from privrec.core.options import Options
+
+DEFAULT_EPSILON = 4.0
+DEFAULT_CLIENTS = 10
+#: Far past any meaningful guarantee, and well inside what the accountant computes exactly.
+LARGEST_EPSILON = 1e6
+
+
+class ModelSettings(Options):
+    model: str = Field("subspace", description="A built-in model, or module:Class.")
+    rounds: int | None = Field(None, ge=1, description="Rounds of the model's iteration.")
+    epochs: int | None = Field(None, ge=1, description="Local steps or passes in each round.")
+    dim: int | None = Field(None, ge=1, description="The number of factors.")
+    batch_size: int | None = Field(None, ge=1, description="The size of a local mini-batch.")
+    options: dict[str, Any] = Field({}, description="The model's own options.")
+
+
+class PrivacySettings(Options):
+    privacy: Literal["none", "client", "secure"] = Field(
+        "secure", description="Who adds noise: nobody, each client in full, or each a share."
+    )
+    unit: Literal["user", "client", "interaction"] = Field("user", description="What ε protects.")
+    epsilon: float | None = Field(
+        None,
+        ge=1e-6,
+        le=LARGEST_EPSILON,
+        description="ε for the whole run; 4 if no budget is given.",
+    )
+    delta: float = Field(1e-5, gt=0, lt=1, description="δ for the whole run.")
+    budgets: str | None = Field(
+        None, description="Each client's ε: a list such as 1,4,8, or a file."
+    )
+    total_epsilon: float | None = Field(
+        None, ge=1e-6, le=LARGEST_EPSILON, description="A cap on the sum of the clients' budgets."
+    )
+    budget_split: Literal["even", "users"] = Field(
+        "even", description="How --total-epsilon is split among the clients."
+    )
+    noise_multiplier: float | None = Field(
+        None,
+        ge=1e-6,
+        le=1e9,
+        description="Fix each release's noise over its sensitivity; ε follows, and any budget stops "
+        "a client.",
+    )
+    dropouts: int | None = Field(None, ge=0, description="Clients that a secure round may lose.")
+    colluders: int | None = Field(
+        None, ge=0, description="Clients of a secure round that may side with the server."
+    )
+    masks: bool = Field(
+        True, description="Really mask secure sums. Skipping gives the same model, for studies."
+    )
+    private_items: float = Field(
+        0, ge=0, lt=1, description="The share of the budget that chooses the catalogue privately."
+    )
+
+    @field_validator("budgets", mode="before")
+    @classmethod
+    def _budgets_as_text(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return ",".join(map(str, value))
+        return str(value) if isinstance(value, int | float) else value
+
+
+class FederationSettings(Options):
+    clients: int | None = Field(
+        None, ge=1, description="The number of clients; 10 unless the data or --budgets say."
+    )
+    fraction: float = Field(1, gt=0, le=1, description="The share of clients in each round.")
+    sampler: str = Field(
+        "softmax", description="Who takes part: softmax, proportional, uniform or module:Class."
+    )
+    weighting: str = Field(
+        "inverse-variance", description="Averaging: inverse-variance, size, plain or module:Class."
+    )
+    strategy: str = Field("default", description="A strategy of your own, as module:Class.")
+    server_rate: float | None = Field(None, gt=0, description="The server's learning rate.")
+    server_decay: float | None = Field(None, gt=0, le=1, description="The rate's factor each step.")
+    server_momentum: float | None = Field(None, ge=0, lt=1, description="The server's momentum.")
+    tolerance: float = Field(
+        0, ge=0, description="Stop once a step is below this share of the model's norm."
+    )
+
+
+class EvaluationSettings(Options):
+    top_k: int = Field(10, ge=1, le=10_000, description="The length of each list that is judged.")
+    evaluate_on: Literal["test", "valid"] = Field("test", description="Tune on valid only.")
+    holdout: float = Field(
+        0, ge=0, lt=1, description="The share of users kept out of training, for privrec attack."
+    )
+    seed: int | None = Field(
+        None, ge=0, description="Make the noise repeatable. The model is then not for release."
+    )
+    public_seed: int | None = Field(
+        None, ge=0, description="Seeds splits, initial values and sampling; else --seed, else 0."
+    )
+
+
+class EngineSettings(Options):
+    engine: Literal["local", "ray"] = Field("local", description="Where the clients run.")
+    ray_address: str | None = Field(None, description="Attach to this Ray cluster, as host:port.")
+    gpus: str = Field(
+        "auto", description="auto, none, GPUs to deal out (0,1), or a client:GPU map (0:1,1:0)."
+    )
+    gpu_fraction: float = Field(
+        1, ge=0.01, le=1, description="The share of a GPU that each Ray worker takes."
+    )
+    timeout: float = Field(3600, gt=0, description="Seconds to wait for remote clients' replies.")
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _gpus_as_text(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, int) else value
+
+
+class Settings(
+    EngineSettings,
+    EvaluationSettings,
+    FederationSettings,
+    PrivacySettings,
+    ModelSettings,
+    DataSettings,
+):
+    """All that defines a run."""
+
+    spelling: ClassVar[str] = "--{flag}"
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        budgets = [
+            n for n in ("epsilon", "budgets", "total_epsilon") if getattr(self, n) is not None
+        ]
+        if len(budgets) > 1:
+            raise ValueError(
+                f"{' and '.join(map(self.spell, budgets))} each set the budget: keep one"
+            )
+        if self.privacy == "secure" and self.unit == "client":
+            raise ValueError("--unit client needs --privacy client")
+        if self.private_items and (self.privacy == "none" or self.unit != "user"):
+            raise ValueError("--private-items needs --privacy secure or client, with --unit user")
+        if self.ray_address and self.engine != "ray":
+            raise ValueError("--ray-address needs --engine ray")
+        return self
+
+    @property
+    def seed_of_public_choices(self) -> int:
+        return next(seed for seed in (self.public_seed, self.seed, 0) if seed is not None)
+
+    def without_privacy(self) -> Self:
+        """The same run with no noise, as a baseline."""
+        names = PrivacySettings.model_fields
+        kept = {k: v for k, v in self.model_dump(exclude_unset=True).items() if k not in names}
+        return type(self)(**kept, privacy="none")
+
+
+def merge_values(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Combine settings, the later over the earlier. Keys may be dashed, or dotted to nest."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            name, _, rest = key.replace("-", "_").partition(".")
+            if rest:
+                value = {rest: value}
+            if isinstance(value, Mapping):
+                earlier = merged.get(name)
+                value = merge_values(earlier if isinstance(earlier, dict) else {}, value)
+            merged[name] = value
+    return merged
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}): check the path") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(
+            f"{path} is not a TOML file of settings ({error}). Ratings are given with --data"
+        ) from None

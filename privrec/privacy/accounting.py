@@ -1,0 +1,111 @@
+"""Events, which record what was released, and the ε that they add up to."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+from scipy.special import log_ndtr
+
+from privrec.privacy.gaussian import gaussian_delta, gaussian_epsilon
+
+EventKind = Literal["gaussian", "laplace", "exponential", "item_selection"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """`count` releases of one kind.
+
+    `noise_multiplier` is the noise's scale over the sensitivity: the standard deviation for
+    `gaussian` and `item_selection`, and b for `laplace`. An `exponential` release of `picks`
+    items is at least as private as a Gaussian one with this multiplier. An `item_selection` also
+    spends `delta`, the chance that it names an item that one user alone holds.
+    """
+
+    kind: EventKind
+    noise_multiplier: float
+    count: int = 1
+    picks: int = 0
+    delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not (
+            self.kind in get_args(EventKind)
+            and 0 < self.noise_multiplier < math.inf
+            and self.count >= 1
+            and 0 <= self.delta < 1
+        ):
+            raise ValueError(f"not a valid privacy event: {self}")
+
+    def to_json(self) -> dict[str, Any]:
+        extra: dict[str, Any] = {"sample_rate": 1.0}  # the server knows whom it sampled
+        if self.kind == "exponential":
+            per_pick = epsilon_per_pick(self.noise_multiplier, self.picks)
+            extra |= {"picks": self.picks, "epsilon_per_pick": per_pick}
+        elif self.kind == "item_selection":
+            extra |= {"delta": self.delta}
+        return {
+            "kind": self.kind,
+            "noise_multiplier": self.noise_multiplier,
+            **extra,
+            "count": self.count,
+        }
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> "Event":
+        if record.get("sample_rate", 1.0) != 1.0:
+            raise ValueError("sampled events are not supported")
+        optional = {name: record[name] for name in ("picks", "delta") if name in record}
+        return cls(record["kind"], record["noise_multiplier"], record["count"], **optional)
+
+
+def epsilon_per_pick(noise_multiplier: float, picks: int) -> float:
+    """The range of privacy loss that each of `picks` exponential mechanisms may have.
+
+    Two outcomes whose log-odds differ by ε are furthest apart on the Gaussian scale when they
+    are centred, so a mechanism with range ε is μ-Gaussian-DP for μ = 2Φ⁻¹(sigmoid(ε/2)). This
+    inverts that at μ = 1/(z√picks), as μ² adds up over the picks.
+    """
+    half_mu = 0.5 / (noise_multiplier * math.sqrt(picks))
+    return 2 * float(log_ndtr(half_mu) - log_ndtr(-half_mu))
+
+
+def merge(events: Iterable[Event]) -> list[Event]:
+    """The same events with equal ones counted together, in order of first appearance."""
+    counts: Counter[Event] = Counter()
+    for event in events:
+        counts[replace(event, count=1)] += event.count
+    return [replace(event, count=count) for event, count in counts.items()]
+
+
+def is_pure(events: Sequence[Event]) -> bool:
+    """Whether these events give δ = 0. Laplace events compose with no other kind here."""
+    kinds = {event.kind == "laplace" for event in events}
+    if len(kinds) > 1:
+        raise ValueError("Laplace releases cannot be composed with other kinds")
+    return kinds != {False}
+
+
+def composed_multiplier(events: Sequence[Event]) -> float:
+    """The multiplier of the one Gaussian release that equals all of these together."""
+    return math.fsum(event.count / event.noise_multiplier**2 for event in events) ** -0.5
+
+
+def epsilon_spent(events: Sequence[Event], delta: float) -> float:
+    """The exact ε of all these events together."""
+    if is_pure(events):
+        return math.fsum(event.count / event.noise_multiplier for event in events)
+    left = _delta_left(events, delta)
+    return gaussian_epsilon(composed_multiplier(events), left) if left > 0 else math.inf
+
+
+def fits_budget(events: Sequence[Event], epsilon: float, delta: float) -> bool:
+    """Whether `epsilon_spent` is at most `epsilon`, without the cost of solving for it."""
+    if epsilon == math.inf or is_pure(events):
+        return epsilon == math.inf or epsilon_spent(events, delta) <= epsilon
+    return gaussian_delta(epsilon, composed_multiplier(events)) <= _delta_left(events, delta)
+
+
+def _delta_left(events: Sequence[Event], delta: float) -> float:
+    return delta - math.fsum(event.count * event.delta for event in events)

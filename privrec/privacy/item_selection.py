@@ -1,0 +1,44 @@
+"""Choosing item ids privately, where no public catalogue exists.
+
+Each user with n items gives each the weight 1/√n, so the weights have sensitivity 1. An item is
+named if its noised weight passes a threshold that items held by one user almost never reach.
+"""
+
+import numpy as np
+from scipy.special import ndtri
+
+from privrec.datasets.types import Histories
+from privrec.privacy.accounting import Event
+from privrec.privacy.ledger import Ledger
+from privrec.privacy.noise import SecretStreams
+
+#: A longer history votes with this many of its items, drawn at random.
+MOST_VOTES = 100
+#: The part of δ that pays for the threshold.
+DELTA_SHARE = 0.5
+RELEASE_NAME = "item ids"
+
+
+def selection_threshold(event: Event) -> float:
+    """By a union bound, any user's n items of their own all stay below this but for δ."""
+    votes = np.arange(1, MOST_VOTES + 1)
+    return float(np.max(votes**-0.5 - event.noise_multiplier * ndtri(event.delta / votes)))
+
+
+def select_items(
+    histories: Histories, event: Event, ledger: Ledger, streams: SecretStreams
+) -> np.ndarray:
+    """Charge the ledger, then return the indices of the items that may be named."""
+    if event.kind != "item_selection" or not event.delta > 0:
+        raise ValueError("choosing items needs an item_selection event with a δ")
+    rng = streams.generator("selection", ledger.charge(RELEASE_NAME, event))
+    matrix, counts = histories.matrix, histories.counts
+    users = np.repeat(np.arange(len(histories)), counts)
+    shuffled = np.lexsort((rng.random(matrix.nnz), users))
+    votes = shuffled[np.arange(matrix.nnz) - matrix.indptr[users] < MOST_VOTES]
+    weights = np.minimum(counts[users[votes]], MOST_VOTES) ** -0.5
+    totals = np.bincount(matrix.indices[votes], weights, minlength=matrix.shape[1])
+    # Only items that were voted for can be named: the others' ids came from other people's data.
+    held = np.flatnonzero(totals)
+    noised = totals[held] + rng.normal(0, event.noise_multiplier, len(held))
+    return held[noised > selection_threshold(event)]

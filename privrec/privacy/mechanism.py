@@ -1,0 +1,67 @@
+"""One client's release: the terms that it is asked for, their price, and their noise."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from privrec.privacy.accounting import Event, epsilon_per_pick
+from privrec.privacy.ledger import Ledger
+from privrec.privacy.noise import SecretStreams, gaussian_share, laplace_share, pick_top
+from privrec.privacy.queries import Query, Unit
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The client sends `weight` × its clipped sum, plus one of `shares` parts of the noise.
+
+    The charge and the noise are both read from this one record, so they cannot drift apart.
+    """
+
+    #: The standard deviation (for Laplace, the scale) of the noise that covers this client.
+    noise_scale: float
+    weight: float = 1.0
+    #: How many clients' noise is certain to be in the only sum that the server sees.
+    shares: int = 1
+
+    def __post_init__(self) -> None:
+        if not (
+            0 < self.noise_scale < math.inf and 0 < self.weight < math.inf and self.shares >= 1
+        ):
+            raise ValueError(f"not valid terms for a release: {self}")
+
+    def event(self, query: Query, unit: Unit) -> Event:
+        multiplier = self.noise_scale / (self.weight * query.sensitivity(unit))
+        return Event(query.noise, multiplier, picks=query.picks)
+
+    def own_noise_std(self, query: Query) -> float:
+        """The standard deviation of the noise that this client adds to each entry."""
+        if query.noise == "exponential":
+            return 0.0
+        return self.noise_scale * math.sqrt((2 if query.noise == "laplace" else 1) / self.shares)
+
+
+def release(
+    query: Query,
+    clipped_sum: np.ndarray,
+    terms: Terms,
+    unit: Unit,
+    ledger: Ledger,
+    streams: SecretStreams,
+) -> np.ndarray:
+    """Charge the ledger, then return the noised vector. Every entry is noised, touched or not."""
+    if query.noise == "exponential" and (terms.shares > 1 or unit != "user"):
+        raise ValueError("the exponential mechanism protects users of a single client only")
+    event = terms.event(query, unit)
+    # A repeated request is charged again and gets new noise, even in a seeded run.
+    attempt = ledger.charge(query.name, event)
+    rng = streams.generator("query", query.name, attempt)
+    if query.noise == "exponential":
+        # The top k under Gumbel noise are k exponential mechanisms in turn. A user only ever
+        # raises counts, so the privacy loss of each has the range clip_norm / scale.
+        scale = query.clip_norm / epsilon_per_pick(event.noise_multiplier, query.picks)
+        return terms.weight * pick_top(clipped_sum + rng.gumbel(0, scale, query.size), query.picks)
+    draw = laplace_share if query.noise == "laplace" else gaussian_share
+    noised = draw(rng, query.size, terms.noise_scale, terms.shares)
+    noised += clipped_sum if terms.weight == 1 else terms.weight * clipped_sum
+    return noised

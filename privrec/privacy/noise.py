@@ -1,0 +1,46 @@
+"""Secret randomness, and the noise that is drawn from it."""
+
+import hashlib
+import json
+import secrets
+
+import numpy as np
+from randomgen import AESCounter
+
+_KEY_BYTES = 16
+
+
+class SecretStreams:
+    """Gives each release its own AES-CTR stream.
+
+    Keys come from the operating system. With `repeatable`, they are instead a hash of it and of
+    the release's name, so that a simulation can be run again; whoever knows it can remove the noise.
+    """
+
+    def __init__(self, repeatable: bytes | None = None) -> None:
+        self._repeatable = repeatable
+
+    def generator(self, *release: str | int) -> np.random.Generator:
+        if self._repeatable is None:
+            key = secrets.token_bytes(_KEY_BYTES)
+        else:
+            named = hashlib.sha256(self._repeatable).digest() + json.dumps(release).encode()
+            key = hashlib.sha256(named).digest()[:_KEY_BYTES]
+        return np.random.Generator(AESCounter(key=int.from_bytes(key)))
+
+
+def gaussian_share(rng: np.random.Generator, size: int, std: float, shares: int) -> np.ndarray:
+    """Noise such that `shares` independent draws add up to a Gaussian of deviation `std`."""
+    return rng.normal(0.0, std / np.sqrt(shares), size)
+
+
+def laplace_share(rng: np.random.Generator, size: int, scale: float, shares: int) -> np.ndarray:
+    """Noise such that `shares` independent draws add up to a Laplace of this scale."""
+    return rng.gamma(1 / shares, scale, size) - rng.gamma(1 / shares, scale, size)
+
+
+def pick_top(scores: np.ndarray, picks: int) -> np.ndarray:
+    """1 at the `picks` highest scores, and 0 elsewhere, so that their order stays hidden."""
+    chosen = np.zeros(len(scores))
+    chosen[np.argsort(-scores, kind="stable")[:picks]] = 1
+    return chosen

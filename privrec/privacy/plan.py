@@ -1,0 +1,127 @@
+"""The frozen plan of a run: who takes part in each release, with what weight and what noise.
+
+All of it is public, and fixed before the first round.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from privrec.core.errors import InputError
+from privrec.core.settings import PrivacySettings
+from privrec.privacy.accounting import Event
+from privrec.privacy.gaussian import gaussian_multiplier
+from privrec.privacy.item_selection import DELTA_SHARE
+from privrec.privacy.mechanism import Terms
+from privrec.privacy.queries import Query, Unit
+
+Mechanism = Literal["none", "client", "secure"]
+#: By default, dropouts and colluders together are one in this many of a round's clients.
+_CLIENTS_PER_ALLOWANCE = 10
+#: A little extra noise, so that rounding can never take a client past its budget.
+_ROUNDING_MARGIN = 1 + 1e-10
+
+
+@dataclass(frozen=True)
+class ClientProfile:
+    """What is public about a client."""
+
+    users: int
+    epsilon: float = math.inf
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How many of a secure round's clients may drop out, and how many may collude."""
+
+    dropouts: int = 0
+    colluders: int = 0
+
+    @classmethod
+    def for_round(cls, settings: PrivacySettings, clients: int) -> "Allowance":
+        """What the settings state, with the rest of the default going to what they leave open."""
+        default = clients // _CLIENTS_PER_ALLOWANCE
+        dropouts, colluders = settings.dropouts, settings.colluders
+        if dropouts is None:
+            dropouts = max(0, default - (default // 2 if colluders is None else colluders))
+        if colluders is None:
+            colluders = max(0, default - dropouts)
+        if dropouts + colluders >= clients:
+            raise InputError(
+                f"{dropouts} dropouts and {colluders} colluders leave none of a round's {clients} "
+                "clients to add noise: lower --dropouts or --colluders, or use more clients"
+            )
+        return cls(dropouts, colluders)
+
+    def shares(self, clients: int) -> int:
+        """The clients whose noise is certain to be in the sum and unknown to the server."""
+        return clients - self.dropouts - self.colluders
+
+
+@dataclass(frozen=True)
+class RoundPlan:
+    query: Query
+    #: For each client that takes part, the factor on its reply's sum. The largest is 1.
+    weights: Mapping[int, float]
+    #: Empty without privacy.
+    terms: Mapping[int, Terms]
+    allowance: Allowance = Allowance()
+
+
+@dataclass(frozen=True)
+class PrivacyPlan:
+    mechanism: Mechanism
+    unit: Unit
+    delta: float
+    clients: tuple[ClientProfile, ...]
+    rounds: tuple[RoundPlan, ...]
+
+
+def whole_run_multiplier(settings: PrivacySettings, epsilon: float) -> float:
+    """The multiplier at which one Gaussian release spends all of a client's budget."""
+    delta = settings.delta * (1 - DELTA_SHARE) if settings.private_items else settings.delta
+    return gaussian_multiplier(epsilon, delta) * _ROUNDING_MARGIN
+
+
+def selection_event(settings: PrivacySettings, client: ClientProfile) -> Event:
+    """What a client pays for its part in a private choice of item ids."""
+    multiplier = settings.noise_multiplier or (
+        whole_run_multiplier(settings, client.epsilon) / math.sqrt(settings.private_items)
+    )
+    return Event("item_selection", multiplier, delta=settings.delta * DELTA_SHARE)
+
+
+def calibrate(
+    settings: PrivacySettings, client: ClientProfile, queries: Sequence[Query]
+) -> list[float]:
+    """The multiplier for each query at which these queries together spend the client's budget."""
+    if settings.noise_multiplier is not None or not queries:
+        return [settings.noise_multiplier or 0.0] * len(queries)
+    total = math.fsum(query.share for query in queries)
+    if queries[0].noise == "laplace":  # ε adds up
+        return [total / query.share / client.epsilon * _ROUNDING_MARGIN for query in queries]
+    whole = whole_run_multiplier(settings, client.epsilon) / math.sqrt(1 - settings.private_items)
+    return [whole * math.sqrt(total / query.share) for query in queries]  # 1/z² adds up
+
+
+def plan_round(
+    settings: PrivacySettings,
+    query: Query,
+    weights: Mapping[int, float],
+    multipliers: Mapping[int, float],
+) -> RoundPlan:
+    """The terms under which each client's weighted sum gets at least the multiplier it needs."""
+    if settings.privacy == "none":
+        return RoundPlan(query, weights, {})
+    sensitivity = query.sensitivity(settings.unit)
+    if settings.privacy == "client":
+        return RoundPlan(
+            query, weights, {c: Terms(z * sensitivity) for c, z in multipliers.items()}
+        )
+    allowance = Allowance.for_round(settings, len(weights))
+    # One noise covers the whole sum, so it must suit the client that needs the most.
+    scale = max(weights[client] * sensitivity * z for client, z in multipliers.items())
+    shares = allowance.shares(len(weights))
+    terms = {client: Terms(scale, weight, shares) for client, weight in weights.items()}
+    return RoundPlan(query, weights, terms, allowance)
