@@ -1,0 +1,185 @@
+"""Item-based collaborative filtering on the Gram matrix of the frequent items."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from privrec.core.errors import InputError
+from privrec.core.options import Options
+from privrec.datasets.types import Histories
+from privrec.models.contract import Model, PublicContext, Scorer
+from privrec.models.factor_scorer import Factors, FactorScorerOptions, factor_scorer
+from privrec.models.item_regression import (
+    check_gram_fits,
+    default_ridge,
+    regression_weights,
+    signal_spectrum,
+)
+from privrec.models.popularity_release import (
+    POPULARITY,
+    denoised_popularity,
+    popularity_contributions,
+    popularity_query,
+)
+from privrec.models.taste_space import TasteSpace, by_clarity, popularity_share, unit_rows
+from privrec.privacy.blocks import Contributions, Gram, Vectors
+from privrec.privacy.queries import Aggregate, Query, Tensors
+
+_CHOICE = "frequent_items"
+_GRAM = "gram"
+_HEAD = "head"
+_WEIGHTS = "item_weights"
+_VECTORS = "item_vectors"
+
+#: The default number of frequent items at each reference clarity, and without noise.
+_HEAD_SIZES = (50, 150, 250, 400, 700, 900, 1000)
+_NOISELESS_HEAD_SIZE = 1200
+#: The exponential mechanism's part of what popularity leaves of the budget.
+_CHOICE_SHARE = 0.2
+#: Popularities that agree to this many decimals tie, so that rounding cannot order them.
+_TIE_DECIMALS = 7
+#: The most eigenvectors that are kept of a noised Gram matrix.
+_MAX_RANK = 64
+#: Lets popularity order the frequent items that the weights do not tell apart.
+_TIE_BREAK = 1e-4
+
+
+class ItemCfOptions(Options):
+    #: `cosine` is plain item kNN. `regression` predicts each item from all the others at once.
+    scorer: Literal["regression", "cosine"] = "regression"
+    #: How the frequent items are chosen: the top of the noised popularity, by the exponential
+    #: mechanism (one client only), or not at all, which keeps every item.
+    item_choice: Literal["popularity", "exponential", "none"] = "popularity"
+    #: The number of frequent items. By default it follows the noise.
+    frequent_items: int | None = Field(None, ge=1)
+    #: The neighbours of each item under the cosine scorer.
+    neighbours: int = Field(30, ge=1)
+    #: A Gram matrix that would need more memory than this is refused.
+    max_memory_gb: float = Field(8.0, gt=0)
+
+
+class ItemCf(Model):
+    """Releases popularity, chooses the frequent items (the head), and releases their Gram matrix.
+
+    Without noise the matrix holds raw counts. With noise each history is weighted and has length 1.
+    """
+
+    options_type = ItemCfOptions
+
+    def __init__(self, options: Any, context: PublicContext) -> None:
+        super().__init__(options, context)
+        self.head_size = len(context.catalogue)
+        if options.item_choice != "none":
+            default = by_clarity(context, _HEAD_SIZES) if context.noise else _NOISELESS_HEAD_SIZE
+            self.head_size = min(self.head_size, options.frequent_items or round(default))
+        elif options.frequent_items is not None:
+            raise InputError(
+                f"{options.spell('item_choice')}=none keeps every item, so leave out "
+                f"{options.spell('frequent_items')}"
+            )
+        check_gram_fits(self.head_size, options, "keep fewer frequent items")
+
+    def describe(self) -> str:
+        scorer = {
+            "cosine": "plain cosine kNN",
+            "regression": "regression scorer (stronger than the plain cosine kNN)",
+        }[self.options.scorer]
+        return f"item CF on {self.head_size:,} items, {scorer}"
+
+    def schedule(self) -> Sequence[Query]:
+        share = popularity_share(self.context)
+        queries, left = [popularity_query(self.context, share)], 1 - share
+        if self.options.item_choice == "exponential":
+            shapes = {_CHOICE: (len(self.context.catalogue),)}
+            share = left * _CHOICE_SHARE
+            queries.append(Query(_CHOICE, shapes, share, noise="exponential", picks=self.head_size))
+            left -= share
+        clip_norm = 1.0 if self.context.noise else self.head_size
+        return [*queries, Query(_GRAM, {_GRAM: Gram.packed_shape(self.head_size)}, left, clip_norm)]
+
+    def broadcast(self, query: Query, state: Tensors) -> Tensors:
+        return state if query.name == _GRAM else {}
+
+    def contributions(
+        self, query: Query, state: Tensors, histories: Histories, device: str
+    ) -> Contributions:
+        if query.name == POPULARITY:
+            return popularity_contributions(query, histories)
+        if query.name == _CHOICE:
+            return {_CHOICE: Vectors(histories.matrix)}
+        rows = histories.matrix[:, state[_HEAD]]
+        if self.context.noise:
+            rows = unit_rows(rows, self._head_weights(state))
+        return {_GRAM: Gram(rows)}
+
+    def update(self, query: Query, state: Tensors, aggregate: Aggregate) -> Tensors:
+        if query.name == POPULARITY:
+            popularity = denoised_popularity(aggregate)
+            return {POPULARITY: popularity, _HEAD: self._top(popularity.round(_TIE_DECIMALS))}
+        if query.name == _CHOICE:
+            return {**state, _HEAD: self._top(aggregate.total[_CHOICE])}
+        gram = Gram.unpack(aggregate.total[_GRAM].astype(np.float64, copy=False))
+        if self.options.scorer == "cosine":
+            weights = cosine_weights(gram, self.options.neighbours, aggregate.noise_std)
+        elif not self.context.noise:
+            weights = regression_weights(gram, default_ridge(gram))
+        else:
+            return {**state, _VECTORS: self._taste_vectors(state, gram, aggregate.noise_std)}
+        return {**state, _WEIGHTS: np.ascontiguousarray(weights, dtype=np.float32)}
+
+    def scorer(self, state: Tensors) -> Scorer:
+        popularity, head = state[POPULARITY], state[_HEAD]
+        if _WEIGHTS in state:
+            return _HeadScorer(popularity, head, state[_WEIGHTS])
+        strengths = np.linalg.norm(state[_VECTORS], axis=0)
+        vectors = np.zeros((len(popularity), len(strengths)))
+        vectors[head] = state[_VECTORS] / strengths / self._head_weights(state)[:, None]
+        factors = Factors(popularity, vectors, strengths)
+        return factor_scorer(FactorScorerOptions(), self.context, factors, NotImplemented)
+
+    def _top(self, values: np.ndarray) -> np.ndarray:
+        return np.sort(np.argsort(-values, kind="stable")[: self.head_size])
+
+    def _head_weights(self, state: Tensors) -> np.ndarray:
+        return TasteSpace.of(state, self.context).weights[state[_HEAD]]
+
+    def _taste_vectors(self, state: Tensors, gram: np.ndarray, noise_std: float) -> np.ndarray:
+        """Columns whose outer products sum to the signal in the Gram matrix."""
+        strengths, vectors = signal_spectrum(gram, noise_std, _MAX_RANK)
+        vectors = (vectors * np.sqrt(strengths))[:, strengths > 0]
+        # An eigenvector's sign is arbitrary, and rounding could flip it.
+        return vectors * np.where(np.sum(vectors**3, axis=0) < 0, -1, 1)
+
+
+def cosine_weights(gram: np.ndarray, neighbours: int, noise_std: float) -> np.ndarray:
+    """Row i holds the cosines of item i with its nearest neighbours, and 0 elsewhere."""
+    # The noise's size bounds each length from below, or a rare item would be everyone's neighbour.
+    lengths = np.sqrt(np.maximum(gram.diagonal(), 0) + _X * noise_std)
+    lengths[lengths < _Y] = np.inf
+    cosines = np.maximum(gram / lengths / lengths[:, None], 0)
+    np.fill_diagonal(cosines, 0)
+    if neighbours < len(gram):
+        least = np.partition(cosines, -neighbours, axis=1)[:, [-neighbours]]
+        cosines[cosines < least * (1 - 10.0**-_TIE_DECIMALS)] = 0  # ties all stay
+    return cosines
+
+
+_X = 3
+_Y = 1e-3
+
+
+class _HeadScorer(Scorer):
+    """Scores frequent items by the weights. The others follow them, in order of popularity."""
+
+    def __init__(self, popularity: np.ndarray, head: np.ndarray, weights: np.ndarray) -> None:
+        self._popularity = popularity.astype(weights.dtype)
+        self._head, self._weights = head, weights
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        in_head = histories.matrix[:, self._head].astype(self._weights.dtype) @ self._weights
+        in_head += _TIE_BREAK * self._popularity[self._head]
+        scores = self._popularity + (in_head.min(axis=1, keepdims=True) - 2)
+        scores[:, self._head] = in_head
+        return scores

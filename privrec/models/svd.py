@@ -1,0 +1,213 @@
+"""Biased matrix factorisation of ratings under squared error, often called SVD."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from privrec.core.errors import InputError
+from privrec.core.options import Options
+from privrec.datasets.types import Histories
+from privrec.models.contract import Model, PublicContext, Scorer
+from privrec.models.popularity_release import (
+    POPULARITY,
+    denoised_popularity,
+    popularity_contributions,
+    popularity_query,
+)
+from privrec.models.taste_space import by_clarity, row_sums, with_values
+from privrec.privacy.blocks import Contributions, Outer, Vectors
+from privrec.privacy.queries import Aggregate, Query, Tensors
+
+_MEAN = "mean_rating"
+_BIASES = "item_biases"
+_FACTORS = "item_factors"
+_MOVES = "last_moves"
+#: For each item, the sum of the weights of the users who rated it.
+_MASS = "item_mass"
+
+# Ratings are mapped onto [−1, 1], so these hold for any rating scale.
+#: The variance of a rating around its prediction. User factors have a standard normal prior.
+_RESIDUAL_VARIANCE = 0.17
+#: Prior standard deviations.
+_USER_BIAS_STD = 0.2
+_ITEM_BIAS_STD = 0.25
+_ITEM_FACTOR_STD = 0.08
+_INITIAL_FACTOR_STD = 0.02
+#: The ridge on items, as a mass: what a few typical users would weigh.
+_BIAS_RIDGE = 0.3
+_FACTOR_RIDGE = 1.0
+_MOMENTUM = 0.6
+#: A little under the typical user's root mean squared residual.
+_BIAS_CLIP = 0.45
+_FACTOR_CLIP = 0.3
+
+_DIMS = (1, 1, 1, 1, 2, 4, 12)
+_SHARES = {POPULARITY: 0.12, _MEAN: 0.01, "first-biases": 0.04, _FACTORS: 0.48, "last-biases": 0.35}
+#: Users × dim² numbers are held while user factors are fitted, so users are taken in groups.
+_USERS_AT_ONCE = 4096
+
+
+class SvdOptions(Options):
+    #: Rounds that learn the item factors. Four more learn popularity, the mean and the biases.
+    rounds: int = Field(12, ge=1)
+    #: The number of factors. By default it follows the noise.
+    dim: int | None = Field(None, ge=1)
+    #: The ranking adds this times log popularity to the rating, mapped onto [−1, 1]. With 0 it is
+    #: by predicted rating alone, which favours well-rated items that few people choose.
+    popularity_weight: float = Field(0.4, ge=0)
+
+
+class BiasedSvd(Model):
+    """Rating ≈ mean + user bias + item bias + user factor · item factor.
+
+    Devices solve for the user's side exactly. The server takes Newton-like steps on the item side
+    from summed residuals. A user with n ratings has weight 1/√n, in the popularity round too, so
+    popularity doubles as each item's curvature.
+    """
+
+    options_type = SvdOptions
+
+    def __init__(self, options: Any, context: PublicContext) -> None:
+        super().__init__(options, context)
+        if context.rating_scale is None:
+            raise InputError(
+                "--model svd predicts ratings, and this data has none: use mf or als instead"
+            )
+        self.scale = _Scale(*context.rating_scale)
+        self.dim: int = options.dim or round(by_clarity(context, _DIMS))
+
+    def describe(self) -> str:
+        return f"biased SVD on ratings, {self.dim} factors"
+
+    def schedule(self) -> Sequence[Query]:
+        items, rounds = len(self.context.catalogue), self.options.rounds
+        first, last = (
+            Query(name, {_BIASES: (items,)}, _SHARES[name], _BIAS_CLIP, optional=True)
+            for name in ("first-biases", "last-biases")
+        )
+        shapes, share = {_FACTORS: (items, self.dim)}, _SHARES[_FACTORS] / rounds
+        return [
+            popularity_query(self.context, _SHARES[POPULARITY]),
+            Query(_MEAN, {_MEAN: (2,)}, _SHARES[_MEAN], clip_norm=np.sqrt(2)),
+            first,
+            *(
+                Query(f"factors-{t}", shapes, share, _FACTOR_CLIP, optional=True, stage=t)
+                for t in range(1, rounds + 1)
+            ),
+            last,
+        ]
+
+    def initial_state(self, rng: np.random.Generator) -> Tensors:
+        shape = (len(self.context.catalogue), self.dim)
+        return {
+            _BIASES: np.zeros(shape[0]),
+            _FACTORS: rng.normal(0, _INITIAL_FACTOR_STD, shape),
+            _MOVES: np.zeros(shape),
+        }
+
+    def broadcast(self, query: Query, state: Tensors) -> Tensors:
+        names = () if query.name in (POPULARITY, _MEAN) else (_MEAN, _BIASES, _FACTORS)
+        return {name: state[name] for name in names}
+
+    def contributions(
+        self, query: Query, state: Tensors, histories: Histories, device: str
+    ) -> Contributions:
+        if query.name == POPULARITY:
+            return popularity_contributions(query, histories)
+        if histories.ratings is None:
+            raise InputError("--model svd needs ratings to train on")
+        matrix, counts = histories.matrix, histories.counts
+        ratings = self.scale.inward(histories.ratings)
+        if query.name == _MEAN:  # each user's mean rating, and a 1 to count the users
+            means = row_sums(matrix, ratings) / np.maximum(counts, 1)
+            return {_MEAN: Vectors(coefficients=np.column_stack([means, counts > 0]))}
+        user_side, residuals = fit_users(state, histories, ratings)
+        weighted = Vectors(with_values(matrix, residuals / np.sqrt(np.repeat(counts, counts))))
+        if _BIASES in query.shapes:
+            return {_BIASES: weighted}
+        return {_FACTORS: Outer(weighted, user_side[:, 1:])}
+
+    def update(self, query: Query, state: Tensors, aggregate: Aggregate) -> Tensors:
+        (total,), noise = aggregate.total.values(), aggregate.noise_std
+        if query.name == POPULARITY:
+            popularity = denoised_popularity(aggregate)
+            mass = popularity * max(total.max(), noise, _BIAS_RIDGE)
+            return {**state, POPULARITY: popularity, _MASS: mass}
+        if query.name == _MEAN:
+            mean = total[0] / max(total[1], 1, 3 * noise)
+            return {**state, _MEAN: np.clip([mean], -1, 1)}
+        mass = state[_MASS]
+        if _BIASES in query.shapes:
+            ridge = _BIAS_RIDGE + (noise / _ITEM_BIAS_STD) ** 2 / mass
+            return {**state, _BIASES: (mass * state[_BIASES] + total) / (mass + ridge)}
+        mass, factors = mass[:, None], state[_FACTORS]
+        ridge = _FACTOR_RIDGE + (noise / _ITEM_FACTOR_STD) ** 2 / mass
+        moves = _MOMENTUM * state[_MOVES] + (total - ridge * factors) / (mass + ridge)
+        return {**state, _FACTORS: factors + moves, _MOVES: moves}
+
+    def finish(self, state: Tensors) -> Tensors:
+        return {name: state[name] for name in (POPULARITY, _MEAN, _BIASES, _FACTORS)}
+
+    def scorer(self, state: Tensors) -> Scorer:
+        return _RatingScorer(state, self.scale, self.options.popularity_weight)
+
+
+class _Scale:
+    """Maps the rating scale onto [−1, 1] and back."""
+
+    def __init__(self, low: float, high: float) -> None:
+        self._low, self._high = low, high
+        self._middle, self._radius = (low + high) / 2, (high - low) / 2 or 1.0
+
+    def inward(self, ratings: np.ndarray) -> np.ndarray:
+        return np.clip((ratings - self._middle) / self._radius, -1, 1)
+
+    def outward(self, values: np.ndarray) -> np.ndarray:
+        return np.clip(self._middle + self._radius * values, self._low, self._high)
+
+
+def fit_users(
+    state: Tensors, histories: Histories, ratings: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each user's bias and factor by ridge regression, and the residual of each rating."""
+    matrix = histories.matrix
+    item_side = _item_side(state)
+    size = item_side.shape[1]
+    targets = ratings - state[_MEAN] - state[_BIASES][matrix.indices]
+    ridge = np.diag(_RESIDUAL_VARIANCE / np.r_[_USER_BIAS_STD**2, np.ones(size - 1)])
+    user_side = with_values(matrix, targets) @ item_side
+    products = (item_side[:, :, None] * item_side[:, None, :]).reshape(len(item_side), -1)
+    for start in range(0, len(histories), _USERS_AT_ONCE):
+        group = slice(start, start + _USERS_AT_ONCE)
+        normal = (matrix[group] @ products).reshape(-1, size, size) + ridge
+        user_side[group] = np.linalg.solve(normal, user_side[group, :, None])[:, :, 0]
+    for user_column, item_column in zip(user_side.T, item_side.T, strict=True):
+        targets -= np.repeat(user_column, histories.counts) * item_column[matrix.indices]
+    return user_side, targets
+
+
+def _item_side(state: Tensors) -> np.ndarray:
+    return np.column_stack([np.ones(len(state[_FACTORS])), state[_FACTORS]])
+
+
+class _RatingScorer(Scorer):
+    def __init__(self, state: Tensors, scale: _Scale, popularity_weight: float) -> None:
+        self._state, self._scale = state, scale
+        self._bonus = popularity_weight * np.log(state[POPULARITY])
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        return self._predict(histories) + self._bonus
+
+    def ratings(self, histories: Histories) -> np.ndarray:
+        return self._scale.outward(self._predict(histories))
+
+    def _predict(self, histories: Histories) -> np.ndarray:
+        state = self._state
+        if histories.ratings is None:  # a list of liked items
+            ratings = np.ones(histories.matrix.nnz)
+        else:
+            ratings = self._scale.inward(histories.ratings)
+        user_side, _ = fit_users(state, histories, ratings)
+        return user_side @ _item_side(state).T + (state[_MEAN] + state[_BIASES])
