@@ -37,6 +37,8 @@ class Factors:
     strengths: np.ndarray
     #: The standard error of an entry of `vectors`: one number, or one for each item.
     noise_std: np.ndarray | float = 0.0
+    #: From 0, where the vectors are all noise, to 1.
+    confidence: float = 1.0
 
 
 def factor_scorer(

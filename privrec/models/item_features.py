@@ -7,37 +7,54 @@ from scipy import sparse
 
 from privrec.datasets.types import Catalogue
 
-_TAG_WEIGHT = 0.5
-_NUMBER_WEIGHT = 0.7
+_TAG_WEIGHT = 0.3
+_NUMBER_WEIGHT = 0.8
 _NUMBER_BINS = 8
-_DENSE_RANK = 48
+_CATEGORY_RANK = 40
+_TAG_RANK = 16
+_NUMBER_RANK = 24
 
 
 class ItemFeatures:
-    """Categories, tags and numbers in one sparse matrix, and a dense summary of it."""
+    """Categories, tags and numbers as rows of length at most 1, apart and together."""
 
     def __init__(self, catalogue: Catalogue) -> None:
-        groups = [
-            _by_rarity(catalogue.categories),
-            _TAG_WEIGHT * _by_rarity(catalogue.tags),
-            *(_NUMBER_WEIGHT * _soft_bins(column) for column in catalogue.numbers.T),
-        ]
-        #: Items × features. A row has length 1, or 0 if nothing is known about the item.
-        self.matrix = _unit_rows(sparse.hstack(groups, format="csr"))
+        self.categories = _by_rarity(catalogue.categories)
+        self.tags = _by_rarity(catalogue.tags)
+        #: Items × numbers: each value's rank from 0 to 1, so that scale and outliers do not matter.
+        self.ranks = _ranks(catalogue.numbers)
+        self.numbers = _soft_bins(self.ranks)
 
-    def __bool__(self) -> bool:
-        return bool(self.matrix.nnz)
+    @staticmethod
+    def exist(catalogue: Catalogue) -> bool:
+        """Whether anything at all is known about the items."""
+        known_numbers = np.isfinite(catalogue.numbers).any()
+        return bool(catalogue.categories.nnz or catalogue.tags.nnz or known_numbers)
+
+    @cached_property
+    def matrix(self) -> sparse.csr_array:
+        """Items × all features. A row has length 1, or 0 if nothing is known about the item."""
+        groups = [self.categories, _TAG_WEIGHT * self.tags, _NUMBER_WEIGHT * self.numbers]
+        return _unit_rows(sparse.hstack(groups, format="csr"))
 
     @cached_property
     def dense(self) -> np.ndarray:
-        """Items × a few dozen columns, whose rows have about the dot products of `matrix`'s."""
-        if self.matrix.shape[1] <= _DENSE_RANK:
-            return self.matrix.toarray()
-        sketch = np.random.default_rng(0).standard_normal((self.matrix.shape[0], 2 * _DENSE_RANK))
-        for _ in range(3):
-            sketch = np.linalg.qr(self.matrix @ (self.matrix.T @ sketch))[0]
-        power, rotation = np.linalg.eigh(sketch.T @ (self.matrix @ (self.matrix.T @ sketch)))
-        return (sketch @ (rotation * np.sqrt(np.maximum(power, 0))))[:, ::-1][:, :_DENSE_RANK]
+        """Items × a few dozen columns: the main directions of each kind of feature."""
+        return np.column_stack(
+            [
+                _main_directions(self.categories, _CATEGORY_RANK),
+                _TAG_WEIGHT * _main_directions(self.tags, _TAG_RANK),
+                _NUMBER_WEIGHT * _main_directions(self.numbers, _NUMBER_RANK),
+            ]
+        )
+
+
+def summed_likeness(histories: sparse.csr_array, features: sparse.csr_array) -> np.ndarray:
+    """Users × items: each item's feature dot products with the user's items, summed."""
+    profiles = histories.astype(features.dtype) @ features
+    if features.shape[1] > features.shape[0]:  # dense profiles would outgrow the scores
+        return (profiles @ features.T).toarray()
+    return np.ascontiguousarray((features @ profiles.T.toarray(order="C")).T)
 
 
 def _unit_rows(matrix: sparse.csr_array) -> sparse.csr_array:
@@ -53,13 +70,31 @@ def _by_rarity(indicators: sparse.csr_array) -> sparse.csr_array:
     return _unit_rows(sparse.csr_array(indicators[:, useful] * np.log(items / holders[useful])))
 
 
-def _soft_bins(values: np.ndarray) -> sparse.csr_array:
-    """Overlapping bins of a number's rank, so that near values are alike on any scale."""
-    known = np.isfinite(values)
-    ordered = np.sort(values[known])
-    if len(ordered) == 0 or ordered[0] == ordered[-1]:
-        return sparse.csr_array((len(values), 0))
-    ranks = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
-    position = ranks / (2 * len(ordered)) * (_NUMBER_BINS - 1)
-    closeness = np.maximum(1 - np.abs(position[:, None] - np.arange(_NUMBER_BINS)) / 1.5, 0)
-    return _unit_rows(sparse.csr_array(closeness * known[:, None]))
+def _ranks(numbers: np.ndarray) -> np.ndarray:
+    """Mid-ranks from 0 to 1, NaN where unknown, of the columns that vary."""
+    columns = []
+    for values in numbers.T:
+        known = np.isfinite(values)
+        ordered = np.sort(values[known])
+        if len(ordered) and ordered[0] < ordered[-1]:
+            ends = np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")
+            columns.append(np.where(known, ends / (2 * len(ordered)), np.nan))
+    return np.column_stack([np.empty((len(numbers), 0)), *columns])
+
+
+def _soft_bins(ranks: np.ndarray) -> sparse.csr_array:
+    """Overlapping bins for each number, so that near values are alike."""
+    distance = np.abs(ranks[:, :, None] * (_NUMBER_BINS - 1) - np.arange(_NUMBER_BINS))
+    closeness = np.fmax(1 - distance / 1.5, 0)  # fmax turns an unknown value into 0
+    return _unit_rows(sparse.csr_array(closeness.reshape(len(ranks), -1)))
+
+
+def _main_directions(matrix: sparse.csr_array, rank: int) -> np.ndarray:
+    """At most `rank` columns whose rows have about the dot products of the matrix's rows."""
+    if matrix.shape[1] <= rank:
+        return matrix.toarray()
+    sketch = np.random.default_rng(0).standard_normal((matrix.shape[0], 2 * rank))
+    for _ in range(3):
+        sketch = np.linalg.qr(matrix @ (matrix.T @ sketch))[0]
+    power, rotation = np.linalg.eigh(sketch.T @ (matrix @ (matrix.T @ sketch)))
+    return (sketch @ rotation[:, -rank:]) * np.sqrt(np.maximum(power[-rank:], 0))

@@ -11,6 +11,8 @@ from privrec.models.contract import PublicContext
 from privrec.privacy.blocks import Contributions, Vectors
 from privrec.privacy.queries import Aggregate, Query
 
+PopularityNoise = Literal["gaussian", "laplace"]
+
 #: The name of the query and of its one tensor.
 POPULARITY = "popularity"
 
@@ -23,7 +25,7 @@ _FLOOR = 1e-4
 
 
 def popularity_query(
-    context: PublicContext, share: float = 1.0, noise: Literal["gaussian", "laplace"] = "gaussian"
+    context: PublicContext, share: float = 1.0, noise: PopularityNoise = "gaussian"
 ) -> Query:
     """The query for one number for each item.
 
@@ -49,26 +51,41 @@ def popularity_contributions(query: Query, histories: Histories) -> Contribution
     return {POPULARITY: Vectors(scaled)}
 
 
-def denoised_popularity(
-    aggregate: Aggregate, noise: Literal["gaussian", "laplace"] = "gaussian"
-) -> np.ndarray:
+def denoised_popularity(aggregate: Aggregate, noise: PopularityNoise = "gaussian") -> np.ndarray:
     """Each item's popularity, within (0, 1]; the most popular item has 1."""
+    return popularity_and_error(aggregate, noise)[0]
+
+
+def popularity_and_error(
+    aggregate: Aggregate, noise: PopularityNoise = "gaussian"
+) -> tuple[np.ndarray, np.ndarray]:
+    """`denoised_popularity`, and the standard error that the noise leaves in each entry."""
     totals = np.asarray(aggregate.total[POPULARITY], dtype=np.float64)
+    errors = np.zeros(len(totals))
     if totals.max() <= 0:
-        return np.ones(len(totals))
+        return np.ones(len(totals)), errors
     if aggregate.noise_std > 0:
-        totals = _posterior_mean(totals, aggregate.noise_std, noise)
-    return np.maximum(totals / totals.max(), _FLOOR)
+        totals, errors = _posterior(totals, aggregate.noise_std, noise)
+    return np.maximum(totals / totals.max(), _FLOOR), errors / totals.max()
 
 
-def _posterior_mean(totals: np.ndarray, noise_std: float, noise: str) -> np.ndarray:
-    """Empirical Bayes: fit a prior on a grid to all items by EM, then shrink each item to it."""
+def _posterior(
+    totals: np.ndarray, noise_std: float, noise: PopularityNoise
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each true total's mean and deviation, under a prior that EM fits to all items."""
     points = np.geomspace(10 * _FLOOR, 1, _PRIOR_POINTS) * totals.max()
-    spread = np.hypot(noise_std, _PRIOR_POINT_WIDTH * points)
+    widths = _PRIOR_POINT_WIDTH * points
+    spread = np.hypot(noise_std, widths)
     distance = np.abs(totals[:, None] - points) / spread
     surprise = math.sqrt(2) * distance if noise == "laplace" else distance**2 / 2
     likelihood = np.exp(surprise.min(axis=1, keepdims=True) - surprise) / spread
     prior = np.full(_PRIOR_POINTS, 1 / _PRIOR_POINTS)
     for _ in range(_PRIOR_FIT_STEPS):
         prior *= (1 / (likelihood @ prior)) @ likelihood / len(totals)
-    return likelihood @ (prior * points) / (likelihood @ prior)
+    posterior = likelihood * prior / (likelihood @ prior)[:, None]
+    # Within a point's width the total itself counts, so that faint noise changes little.
+    trust = (widths / spread) ** 2
+    estimates = points + trust * (totals[:, None] - points)
+    means = (posterior * estimates).sum(axis=1)
+    variances = (posterior * ((estimates - means[:, None]) ** 2 + trust * noise_std**2)).sum(axis=1)
+    return means, np.sqrt(variances)

@@ -1,0 +1,87 @@
+"""Recommending items whose public features resemble those of the user's history."""
+
+from typing import Literal
+
+import numpy as np
+
+from privrec.core.errors import InputError
+from privrec.datasets.types import Histories
+from privrec.models.contract import PublicContext, Scorer
+from privrec.models.item_features import ItemFeatures, summed_likeness
+from privrec.models.popularity import Popularity, PopularityOptions
+from privrec.privacy.queries import Tensors
+
+_POPULARITY_POWER = 0.385
+_RIDGE = 0.013
+#: A profile is shrunk as if the user also held this many items of average taste.
+_PRIOR_HISTORY = 32
+_TASTE_WEIGHT = 0.35
+_LIKENESS_WEIGHT = 0.1
+
+
+class ContentOptions(PopularityOptions):
+    #: `profile` is the textbook scorer, which leaves popularity to break ties.
+    scorer: Literal["lift", "profile"] = "lift"
+
+
+class Content(Popularity):
+    """Popularity is all that is released. Each device builds its own user's profile."""
+
+    options_type = ContentOptions
+    options: ContentOptions
+
+    def __init__(self, options: ContentOptions, context: PublicContext) -> None:
+        super().__init__(options, context)
+        if not ItemFeatures.exist(context.catalogue):
+            raise InputError(
+                "the model content needs item features, and these items have none: give an item "
+                "file with --items, or choose another --model"
+            )
+
+    def describe(self) -> str:
+        if self.options.scorer == "profile":
+            line = "content: user profile · item features (the paper's scorer)"
+        else:
+            line = "content: popularity × the user's feature lift (stronger than the paper's)"
+        return line + (", Laplace noise" if self.options.noise == "laplace" else "")
+
+    def scorer(self, state: Tensors) -> Scorer:
+        scorer = ProfileScorer if self.options.scorer == "profile" else LiftScorer
+        return scorer(ItemFeatures(self.context.catalogue), self._adjusted_popularity(state))
+
+
+class ProfileScorer(Scorer):
+    """The dot product of an item's features with their mean over the user's history."""
+
+    def __init__(self, features: ItemFeatures, popularity: np.ndarray) -> None:
+        self._features = features.matrix.astype(np.float32)
+        self._tie_break = (1e-5 * popularity).astype(np.float32)
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        counts = np.maximum(histories.counts, 1).astype(np.float32)[:, None]
+        return summed_likeness(histories.matrix, self._features) / counts + self._tie_break
+
+
+class LiftScorer(Scorer):
+    """Popularity, times how much more than the average user this one takes such items.
+
+    The lift is a ridge regression on the dense features. A plain likeness adds what rare
+    features say, which the dense ones leave out.
+    """
+
+    def __init__(self, features: ItemFeatures, popularity: np.ndarray) -> None:
+        popularity = np.maximum(popularity, 0)
+        chance = popularity / max(popularity.sum(), 1e-12)
+        centred = features.dense - chance @ features.dense
+        covariance = centred.T @ (chance[:, None] * centred) + _RIDGE * np.eye(centred.shape[1])
+        self._inward = centred.astype(np.float32)
+        self._outward = (_TASTE_WEIGHT * np.linalg.solve(covariance, centred.T)).astype(np.float32)
+        self._features = features.matrix.astype(np.float32)
+        self._prior = (popularity**_POPULARITY_POWER).astype(np.float32)
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        matrix = histories.matrix.astype(np.float32)
+        lift = (matrix @ self._inward) @ self._outward
+        lift += _LIKENESS_WEIGHT * summed_likeness(matrix, self._features)
+        lift /= (histories.counts + _PRIOR_HISTORY).astype(np.float32)[:, None]
+        return self._prior * (1 + lift)

@@ -1,0 +1,181 @@
+"""A weighted mix of any two models, trained one after the other on one budget."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import Field
+
+from privrec.core.errors import InputError
+from privrec.core.options import Options
+from privrec.datasets.types import Histories
+from privrec.models.contract import Model, PublicContext, Scorer, ServerRate
+from privrec.models.registry import build_model, model_class
+from privrec.privacy.blocks import Contributions
+from privrec.privacy.queries import Aggregate, Query, Tensors
+
+_Value = TypeVar("_Value")
+_FORWARDED = ("rounds", "epochs", "dim", "batch_size")
+
+
+class HybridOptions(Options):
+    first: str = "subspace"
+    second: str = "content"
+    first_options: dict[str, Any] = Field(default_factory=dict)
+    second_options: dict[str, Any] = Field(default_factory=dict)
+    #: The first model's weight in the score. The second has the rest.
+    alpha: float = Field(0.8, ge=0, le=1)
+    #: The first model's share of the budget. A model that releases nothing takes none.
+    share: float = Field(0.9, gt=0, lt=1)
+    #: These go to each model that has such an option, unless its own options set it.
+    rounds: int | None = None
+    epochs: int | None = None
+    dim: int | None = None
+    batch_size: int | None = None
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One of the two models. Its queries and tensors carry its prefix in the hybrid."""
+
+    prefix: str
+    model: Model
+    share: float
+
+    def named(self, values: Mapping[str, _Value]) -> dict[str, _Value]:
+        return {self.prefix + name: value for name, value in values.items()}
+
+    def own(self, tensors: Tensors) -> Tensors:
+        return {
+            name.removeprefix(self.prefix): tensor
+            for name, tensor in tensors.items()
+            if name.startswith(self.prefix)
+        }
+
+
+class Hybrid(Model):
+    """Scores α × the first model + (1 − α) × the second, each standardised for the user."""
+
+    options_type = HybridOptions
+    options: HybridOptions
+
+    def __init__(self, options: HybridOptions, context: PublicContext) -> None:
+        super().__init__(options, context)
+        chosen = [
+            (options.first, self._options_for(options.first, options.first_options)),
+            (options.second, self._options_for(options.second, options.second_options)),
+        ]
+        for name in _FORWARDED:
+            if getattr(options, name) is not None and not any(name in own for _, own in chosen):
+                raise InputError(
+                    f"neither {options.first} nor {options.second} has the option {name!r}; "
+                    "leave it out"
+                )
+        both_learn = all(build_model(name, own, context).schedule() for name, own in chosen)
+        shares = (options.share, 1 - options.share) if both_learn else (1.0, 1.0)
+        self._parts = [
+            _Part(
+                prefix,
+                build_model(name, own, replace(context, noise=context.noise / math.sqrt(share))),
+                share,
+            )
+            for prefix, (name, own), share in zip(
+                ("first.", "second."), chosen, shares, strict=True
+            )
+        ]
+        self.uses_device = any(part.model.uses_device for part in self._parts)  # type: ignore[misc]
+        self._schedule: list[Query] = []
+        self._origins: dict[str, tuple[_Part, Query]] = {}
+        for part in self._parts:
+            queries = part.model.schedule()
+            scale = part.share / (sum(query.share for query in queries) or 1)
+            for query in queries:
+                name, shapes = part.prefix + query.name, part.named(query.shapes)
+                share = scale * query.share
+                self._schedule.append(replace(query, name=name, shapes=shapes, share=share))
+                self._origins[name] = part, query
+
+    def _options_for(self, model: str, own: Mapping[str, Any]) -> dict[str, Any]:
+        known = model_class(model).options_type.model_fields
+        given = self.options.model_dump(include=set(_FORWARDED), exclude_none=True)
+        return {**{name: value for name, value in given.items() if name in known}, **own}
+
+    def describe(self) -> str:
+        first, second = (part.model.describe() for part in self._parts)
+        alpha = self.options.alpha
+        return f"hybrid: {alpha:g} × ({first}) + {1 - alpha:g} × ({second})"
+
+    def schedule(self) -> Sequence[Query]:
+        return tuple(self._schedule)
+
+    def initial_state(self, rng: np.random.Generator) -> Tensors:
+        first, second = (part.named(part.model.initial_state(rng)) for part in self._parts)
+        return first | second
+
+    def broadcast(self, query: Query, state: Tensors) -> Tensors:
+        part, own_query = self._origins[query.name]
+        return part.named(part.model.broadcast(own_query, part.own(state)))
+
+    def contributions(
+        self, query: Query, state: Tensors, histories: Histories, device: str
+    ) -> Contributions:
+        part, own_query = self._origins[query.name]
+        return part.named(part.model.contributions(own_query, part.own(state), histories, device))
+
+    def client_update(
+        self,
+        query: Query,
+        state: Tensors,
+        histories: Histories,
+        device: str,
+        rng: np.random.Generator,
+    ) -> Tensors:
+        part, own_query = self._origins[query.name]
+        update = part.model.client_update(own_query, part.own(state), histories, device, rng)
+        return part.named(update)
+
+    def server_rate(self, query: Query) -> ServerRate:
+        part, own_query = self._origins[query.name]
+        return part.model.server_rate(own_query)
+
+    def update(self, query: Query, state: Tensors, aggregate: Aggregate) -> Tensors:
+        part, own_query = self._origins[query.name]
+        answer = replace(aggregate, total=part.own(aggregate.total))
+        others = {name: value for name, value in state.items() if not name.startswith(part.prefix)}
+        return others | part.named(part.model.update(own_query, part.own(state), answer))
+
+    def finish(self, state: Tensors) -> Tensors:
+        first, second = (part.named(part.model.finish(part.own(state))) for part in self._parts)
+        return first | second
+
+    def scorer(self, state: Tensors) -> Scorer:
+        first, second = (part.model.scorer(part.own(state)) for part in self._parts)
+        return _MixedScorer(first, second, self.options.alpha)
+
+
+class _MixedScorer(Scorer):
+    def __init__(self, first: Scorer, second: Scorer, alpha: float) -> None:
+        self._first, self._second, self._alpha = first, second, alpha
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        first = _standardised(self._first.scores(histories))
+        return self._mix(first, _standardised(self._second.scores(histories)))
+
+    def ratings(self, histories: Histories) -> np.ndarray | None:
+        first, second = self._first.ratings(histories), self._second.ratings(histories)
+        if first is None or second is None:
+            return second if first is None else first
+        return self._mix(first, second)
+
+    def _mix(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return self._alpha * first + (1 - self._alpha) * second
+
+
+def _standardised(scores: np.ndarray) -> np.ndarray:
+    """Each row with mean 0 and deviation 1; a constant row becomes zeros."""
+    centred = scores - scores[:, :1]  # exact for a constant row, which its mean would not be
+    centred = centred - centred.mean(axis=1, keepdims=True)
+    deviation = centred.std(axis=1, keepdims=True)
+    return centred / np.where(deviation > 0, deviation, 1)

@@ -1,0 +1,69 @@
+"""The same list for everyone: the items that most users hold."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from privrec.core.options import Options
+from privrec.datasets.types import Histories
+from privrec.models.contract import Model, Scorer
+from privrec.models.popularity_release import (
+    POPULARITY,
+    PopularityNoise,
+    popularity_and_error,
+    popularity_contributions,
+    popularity_query,
+)
+from privrec.privacy.blocks import Contributions
+from privrec.privacy.queries import Aggregate, Query, Tensors
+
+_ERROR = "popularity_error"
+
+
+class PopularityOptions(Options):
+    #: Laplace noise gives pure ε, with δ = 0.
+    noise: PopularityNoise = "gaussian"
+    #: Each item's popularity gains this many of the standard errors that the noise leaves in it.
+    noise_adjustment: float = 0.0
+
+
+class PopularityScorer(Scorer):
+    def __init__(self, popularity: np.ndarray) -> None:
+        self._popularity = popularity.astype(np.float32)
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        return np.tile(self._popularity, (len(histories), 1))
+
+
+class Popularity(Model):
+    """One round, which releases each item's popularity."""
+
+    options_type = PopularityOptions
+    options: PopularityOptions
+
+    def describe(self) -> str:
+        return "popularity" + (", Laplace noise" if self.options.noise == "laplace" else "")
+
+    def schedule(self) -> Sequence[Query]:
+        # Without noise no user needs bounding, and plain counts are the usual baseline.
+        context = self.context if self.context.noise else replace(self.context, unit="interaction")
+        return [popularity_query(context, noise=self.options.noise)]
+
+    def broadcast(self, query: Query, state: Tensors) -> Tensors:
+        return {}
+
+    def contributions(
+        self, query: Query, state: Tensors, histories: Histories, device: str
+    ) -> Contributions:
+        return popularity_contributions(query, histories)
+
+    def update(self, query: Query, state: Tensors, aggregate: Aggregate) -> Tensors:
+        popularity, error = popularity_and_error(aggregate, self.options.noise)
+        return {POPULARITY: popularity, _ERROR: error}
+
+    def scorer(self, state: Tensors) -> Scorer:
+        return PopularityScorer(self._adjusted_popularity(state))
+
+    def _adjusted_popularity(self, state: Tensors) -> np.ndarray:
+        return state[POPULARITY] + self.options.noise_adjustment * state[_ERROR]

@@ -1,0 +1,257 @@
+"""The default model: private subspace iteration on the users' histories."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from pydantic import Field
+
+from privrec.datasets.types import Histories
+from privrec.models.content import LiftScorer
+from privrec.models.contract import Model, Scorer
+from privrec.models.factor_scorer import Factors, FactorScorerOptions, factor_scorer
+from privrec.models.item_features import ItemFeatures
+from privrec.models.noise_level import blur, by_blur, noise_ratio
+from privrec.models.popularity import PopularityScorer
+from privrec.models.popularity_release import (
+    POPULARITY,
+    denoised_popularity,
+    popularity_contributions,
+    popularity_query,
+)
+from privrec.models.subspace_messages import (
+    INTERACTION_BOUND,
+    interaction_messages,
+    interaction_probe,
+    user_messages,
+)
+from privrec.models.taste_prior import TastePrior, item_weights, unit
+from privrec.privacy.blocks import Contributions
+from privrec.privacy.queries import Aggregate, Query, Tensors
+
+#: The tensor of each iteration: the histories' covariance times the probe.
+PRODUCT = "product"
+
+#: Above this `noise_ratio` no taste can be learned, and popularity gets the whole budget.
+_HOPELESS_NOISE = 0.35
+#: Below this confidence in the strongest taste, the scorer uses none.
+_LEAST_CONFIDENCE = 0.1
+_ROUNDS = 5
+_MOST_DIM = 64
+_DIM_AT_UNIT_NOISE = 1.4
+_DIM_POWER = 0.64
+#: Popularity's budget over that of all iterations, without noise and when it drowns everything.
+_POPULARITY_ODDS = (0.05, 0.53)
+#: Later probes are better, so round t's share of the budget, and its say, grow as this power.
+_LATE_ROUND_POWER = 0.7
+_FLATTENING = (0.65, -0.05)
+_CUTOFF = 0.15
+_SPREAD_POWER = 0.63
+_FEATURE_PRIOR = 3.3
+#: A taste's variance is taken to be at least this many times the noise's.
+_LEAST_SIGNAL = 8.5
+#: The signal-to-noise ratio at which a taste is half trusted.
+_HALF_TRUST = 30.0
+#: The probe lengthens a taste by its strength to minus this power, so weak ones get heard.
+_WHITENING = 0.38
+#: Directions weaker than this share of the strongest are rounding error, and fade out.
+_NEGLIGIBLE = 1e-3
+
+
+class SubspaceOptions(FactorScorerOptions):
+    #: Iterations after the popularity round. By default none are run under hopeless noise.
+    rounds: int | None = Field(None, ge=0)
+    #: The number of tastes. By default it falls as the noise grows.
+    dim: int | None = Field(None, ge=1)
+
+
+class Subspace(Model):
+    """Releases popularity, then finds the directions in which weighted histories vary most.
+
+    Each round multiplies their covariance by a public probe. The server averages the products,
+    shrinks them toward what item features predict, and makes the next probe from the result.
+    """
+
+    options_type = SubspaceOptions
+    options: SubspaceOptions
+
+    @cached_property
+    def dim(self) -> int:
+        affordable = _DIM_AT_UNIT_NOISE * max(noise_ratio(self.context), 1e-9) ** -_DIM_POWER
+        wanted = self.options.dim or int(np.clip(affordable, 2, _MOST_DIM))
+        return min(wanted, max(len(self.context.catalogue) - 1, 1))
+
+    @cached_property
+    def rounds(self) -> int:
+        if self.options.rounds is not None:
+            return self.options.rounds
+        hopeless = noise_ratio(self.context) > _HOPELESS_NOISE
+        return 0 if hopeless and self.options.dim is None else _ROUNDS
+
+    @cached_property
+    def _features(self) -> ItemFeatures:
+        return ItemFeatures(self.context.catalogue)
+
+    def describe(self) -> str:
+        if self.rounds == 0:
+            fallback = "content" if ItemFeatures.exist(self.context.catalogue) else "popularity"
+            return f"subspace, falling back to {fallback}"
+        return f"subspace, rank {self.dim}, {self.options.scorer} scorer"
+
+    def schedule(self) -> Sequence[Query]:
+        items = len(self.context.catalogue)
+        by_interaction = self.context.unit == "interaction"
+        shares = np.arange(1, self.rounds + 1) ** _LATE_ROUND_POWER
+        iterations = [
+            Query(
+                f"iteration-{stage}",
+                {PRODUCT: (items, self.dim)},
+                share=float(share / shares.sum()),
+                clip_norm=math.sqrt(items) if by_interaction else 1.0,
+                interaction_bound=INTERACTION_BOUND if by_interaction else None,
+                optional=True,
+                stage=stage,
+            )
+            for stage, share in enumerate(shares, start=1)
+        ]
+        share = by_blur(self.context, *_POPULARITY_ODDS) if iterations else 1.0
+        return [popularity_query(self.context, share), *iterations]
+
+    def initial_state(self, rng: np.random.Generator) -> Tensors:
+        if self.rounds == 0:
+            return {}
+        return {"probe": rng.standard_normal((len(self.context.catalogue), self.dim))}
+
+    def broadcast(self, query: Query, state: Tensors) -> Tensors:
+        if query.name == POPULARITY:
+            return {}
+        if self.context.unit == "interaction":
+            return {name: state[name] for name in ("weights", "probe")}
+        return {name: state[name] for name in ("weights", "mean", "probe")}
+
+    def contributions(
+        self, query: Query, state: Tensors, histories: Histories, device: str
+    ) -> Contributions:
+        if query.name == POPULARITY:
+            return popularity_contributions(query, histories)
+        if self.context.unit == "interaction":
+            return {PRODUCT: interaction_messages(histories, state["weights"], state["probe"])}
+        return {PRODUCT: user_messages(histories, state["weights"], state["mean"], state["probe"])}
+
+    def update(self, query: Query, state: Tensors, aggregate: Aggregate) -> Tensors:
+        if query.name == POPULARITY:
+            return self._start(state, denoised_popularity(aggregate))
+        prior = self._prior(state[POPULARITY], state["weights"])
+        say = query.share * query.stage**_LATE_ROUND_POWER
+        total_say = state["say"] + say
+        new = say / total_say
+        average = (1 - new) * state["average"] + new * prior.centred(aggregate.total[PRODUCT])
+        variance = (1 - new) ** 2 * state["variance"] + (new * aggregate.noise_std) ** 2
+        return {
+            **state,
+            "say": total_say,
+            "average": average,
+            "variance": variance,
+            **self._estimate(state, prior, average, float(variance[0])),
+        }
+
+    def finish(self, state: Tensors) -> Tensors:
+        released = (POPULARITY, "tastes", "taste_error", "confidence")
+        return {name: state[name] for name in released if name in state}
+
+    def scorer(self, state: Tensors) -> Scorer:
+        popularity = state[POPULARITY]
+        if "tastes" not in state or state["confidence"][0] < _LEAST_CONFIDENCE:
+            if ItemFeatures.exist(self.context.catalogue):
+                return LiftScorer(self._features, popularity)
+            return PopularityScorer(popularity)
+        tastes = state["tastes"]
+        factors = Factors(
+            popularity,
+            tastes,
+            np.ones(tastes.shape[1]),
+            state["taste_error"],
+            float(state["confidence"][0]),
+        )
+        return factor_scorer(
+            self.options,
+            self.context,
+            factors,
+            lambda: _ProjectionScorer(popularity, self._weights(popularity), tastes),
+        )
+
+    def _weights(self, popularity: np.ndarray) -> np.ndarray:
+        flattening = float(np.interp(blur(self.context), (0, 1), _FLATTENING))
+        return item_weights(popularity, flattening, _CUTOFF)
+
+    def _prior(self, popularity: np.ndarray, weights: np.ndarray) -> TastePrior:
+        return TastePrior.build(popularity, weights, self._features.dense, _SPREAD_POWER)
+
+    def _start(self, state: Tensors, popularity: np.ndarray) -> Tensors:
+        """The first probe is the prior's own best guess, found from the public random start."""
+        if self.rounds == 0:
+            return {POPULARITY: popularity}
+        weights = self._weights(popularity)
+        prior, guess = self._prior(popularity, weights), state["probe"]
+        for _ in range(3):
+            explained = _FEATURE_PRIOR * prior.features @ (prior.features.T @ guess)
+            guess = _respread(prior.centred(explained + prior.spread[:, None] ** 2 * guess), 0)
+        return {
+            POPULARITY: popularity,
+            "weights": weights,
+            "mean": prior.mean,
+            "probe": self._probe(guess, weights, popularity),
+            "average": np.zeros_like(guess),
+            "variance": np.zeros(1),
+            "say": np.zeros(1),
+        }
+
+    def _estimate(
+        self, state: Tensors, prior: TastePrior, average: np.ndarray, variance: float
+    ) -> Tensors:
+        """Denoise the average product. Each axis is rotated back, so its sign does not matter."""
+        popularity, weights, own = state[POPULARITY], state["weights"], prior.spread**2
+        energy, axes = np.linalg.eigh(average.T @ (own[:, None] * average))
+        signal = np.maximum(energy - variance, 0) / (own @ own)
+        assumed = np.maximum(signal, _LEAST_SIGNAL * variance) + np.finfo(float).tiny
+        tastes = prior.posterior_mean(average @ axes, variance / assumed, _FEATURE_PRIOR)
+        trust = signal / (signal + _HALF_TRUST * variance) if variance else np.ones(self.dim)
+        prior_variance = np.outer(own, assumed)
+        errors = prior_variance * variance / (prior_variance + variance) if variance else 0 * tastes
+        return {
+            "probe": self._probe(_respread(tastes @ axes.T, -_WHITENING), weights, popularity),
+            "tastes": (tastes * trust) @ axes.T / weights[:, None],
+            "taste_error": np.sqrt(errors @ trust**2 / self.dim) / weights,
+            "confidence": trust[-1:],
+        }
+
+    def _probe(self, tastes: np.ndarray, weights: np.ndarray, popularity: np.ndarray) -> np.ndarray:
+        if self.context.unit == "interaction":
+            return interaction_probe(tastes, weights, popularity)
+        return tastes
+
+
+def _respread(columns: np.ndarray, power: float) -> np.ndarray:
+    """The matrix with each singular value, relative to the largest, raised to this power."""
+    squares, axes = np.linalg.eigh(columns.T @ columns)
+    if squares[-1] <= 0:
+        return columns
+    scales = (np.maximum(squares, 0) / squares[-1] + _NEGLIGIBLE**2) ** ((power - 1) / 2)
+    return columns @ (axes * (scales / math.sqrt(squares[-1])) @ axes.T)
+
+
+class _ProjectionScorer(Scorer):
+    """The textbook scorer: the weighted history, projected onto the mean and the tastes."""
+
+    def __init__(self, popularity: np.ndarray, weights: np.ndarray, tastes: np.ndarray) -> None:
+        basis = np.column_stack(
+            [unit(weights * popularity), _respread(weights[:, None] * tastes, 0)]
+        )
+        self._inward = (basis * weights[:, None]).astype(np.float32)
+        self._outward = (basis.T / weights).astype(np.float32)
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        coordinates = histories.matrix.astype(np.float32) @ self._inward
+        coordinates[:, 0] += _NEGLIGIBLE  # so that popularity orders an empty history's list
+        return coordinates @ self._outward
