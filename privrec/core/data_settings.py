@@ -1,10 +1,21 @@
 """Settings that say which ratings to read, and how to filter, split and shard them."""
 
-from typing import ClassVar, Literal
+import os
+import re
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
 from privrec.core.options import Options
+
+_NUMBER = r"\s*(-?\d{1,15}(?:\.\d+)?)\s*"
+_SCALE = re.compile(rf"{_NUMBER}(?:,|:|-|\.\.|to){_NUMBER}")
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+_COLUMN_FIELDS = (
+    *(f"{role}_column" for role in ("user", "item", "rating", "time", "client", "split")),
+    *(f"item_{what}" for what in ("id_column", "title_column", "categories", "tags", "text")),
+    "item_numbers",
+)
 
 
 class ReadSettings(Options):
@@ -13,19 +24,137 @@ class ReadSettings(Options):
     spelling: ClassVar[str] = "--{flag}"
 
     data: str = Field(
-        "synthetic", description="A ratings file, archive or folder, or a set's name."
+        "synthetic", min_length=1, description="A ratings file, archive or folder, or a set's name."
     )
-    items: str | None = Field(None, description="An item file: the catalogue and its features.")
+    items: str | None = Field(
+        None, description="An item file: the catalogue and its features. 'none' uses no item file."
+    )
     min_rating: float | None = Field(None, description="Drop ratings below this.")
     min_count: int = Field(
         0, ge=0, description="Drop items, then users, with fewer ratings than this, once."
     )
+    state: str | None = Field(
+        None, description="Keep the items in these states of the item file, as in AZ or AZ,NV."
+    )
+    rating_scale: str | None = Field(
+        None, description="The lowest and highest possible rating, as in 1,5."
+    )
+    valid_data: str | None = Field(None, description="The validation file of a ready-made split.")
+    test_data: str | None = Field(None, description="The test file of a ready-made split.")
+
+    user_column: str | None = Field(None, description="The users' column: a name, or 1, 2, ...")
+    item_column: str | None = Field(None, description="The items' column.")
+    rating_column: str | None = Field(None, description="The ratings' column, or 'none'.")
+    time_column: str | None = Field(None, description="The times' column, or 'none'.")
+    client_column: str | None = Field(None, description="A column that gives each user's client.")
+    split_column: str | None = Field(
+        None, description="A column that says train, valid or test, or 'none'."
+    )
+
+    item_id_column: str | None = Field(None, description="The item file's column of ids.")
+    item_title_column: str | None = Field(None, description="The item file's column of titles.")
+    item_categories: str | None = Field(
+        None, description="The item file's columns of categories, as in genres,mood, or 'none'."
+    )
+    item_tags: str | None = Field(
+        None, description="The item file's columns that hold one label each, such as a brand."
+    )
+    item_text: str | None = Field(None, description="The item file's columns of free text.")
+    item_numbers: str | None = Field(None, description="The item file's columns of numbers.")
+
+    separator: str | None = Field(
+        None, description="The ratings file's separator: a character, '::', 'tab' or 'space'."
+    )
+    header_line: int | None = Field(
+        None, ge=0, le=100, description="The line of the ratings file's column names; 0 for none."
+    )
+    sheet: str | None = Field(None, description="The workbook's sheet that holds the ratings.")
+    encoding: str | None = Field(
+        None, description="The encoding of files that are not Unicode, as in cp1251."
+    )
+    decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark.")
+    date_format: str | None = Field(
+        None, description="How dates are written: dmy, mdy, or a pattern such as %d.%m.%Y."
+    )
+    skip_bad_rows: bool = Field(
+        False, description="Drop and count rows that cannot be read, and go on."
+    )
+
+    @property
+    def scale_bounds(self) -> tuple[float, float] | None:
+        """`rating_scale` as two numbers."""
+        return None if self.rating_scale is None else _parse_scale(self.rating_scale)
+
+    @field_validator("data", "items", "valid_data", "test_data", mode="before")
+    @classmethod
+    def _accept_paths(cls, value: object) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator(*_COLUMN_FIELDS, mode="before")
+    @classmethod
+    def _accept_column_numbers(cls, value: object) -> object:
+        return str(value) if type(value) is int else value
+
+    @field_validator("rating_scale")
+    @classmethod
+    def _check_scale(cls, scale: str | None) -> str | None:
+        if scale is not None:
+            _parse_scale(scale)
+        return scale
+
+    @field_validator("separator")
+    @classmethod
+    def _name_separator(cls, separator: str | None) -> str | None:
+        if separator is None:
+            return None
+        separator = _SEPARATOR_NAMES.get(separator, separator)
+        if not re.fullmatch(r"::|[\x01-\t\x1f !#-~]", separator):
+            raise ValueError("give one ASCII character, '::', 'tab' or 'space'")
+        return separator
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError("give an encoding that Python knows, such as cp1251") from None
+        return encoding
+
+    @field_validator("date_format")
+    @classmethod
+    def _check_date_format(cls, pattern: str | None) -> str | None:
+        if pattern is not None and pattern not in ("dmy", "mdy") and "%" not in pattern:
+            raise ValueError("give dmy, mdy, or a pattern such as %d.%m.%Y")
+        return pattern
 
 
 class DataSettings(ReadSettings):
     """What to read, and how to split it and deal it out to clients."""
 
-    split: Literal["random"] = Field("random", description="How to split each user's history.")
+    split: Literal["auto", "random", "time", "global-time", "last", "given"] = Field(
+        "auto",
+        description="What is held out: random or the latest (time) interactions of each user, the "
+        "latest of all (global-time), each user's last two (last), or what the data marks "
+        "(given). auto is given where the data has a split, and random otherwise.",
+    )
+    valid_share: float = Field(0.1, ge=0, lt=1, description="The share held out for validation.")
+    test_share: float = Field(0.1, gt=0, lt=1, description="The share held out for testing.")
     sharding: Literal["even", "size", "taste"] = Field(
         "even", description="Deal users to clients evenly, or skewed in size or in taste."
     )
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.valid_share + self.test_share >= 1:
+            raise ValueError("--valid-share and --test-share leave nothing to train on: lower them")
+        if self.client_column is not None and self.sharding != "even":
+            raise ValueError("--client-column already assigns the users: leave out --sharding")
+        return self
+
+
+def _parse_scale(scale: str) -> tuple[float, float]:
+    match = _SCALE.fullmatch(scale)
+    if match is None or float(match[1]) >= float(match[2]):
+        raise ValueError("give the lowest rating and then the highest, as in 1,5")
+    return float(match[1]), float(match[2])

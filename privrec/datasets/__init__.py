@@ -1,6 +1,6 @@
 """Readers, filters, splits, shards and the synthetic set."""
 
-from privrec.datasets.load import load_dataset
+from privrec.datasets.load import from_frame, load_dataset
 from privrec.datasets.shards import shard_users
 from privrec.datasets.splits import split_dataset
 from privrec.datasets.synthetic_set import synthetic
@@ -12,6 +12,7 @@ __all__ = [
     "Dataset",
     "Histories",
     "Split",
+    "from_frame",
     "load_dataset",
     "shard_users",
     "split_dataset",

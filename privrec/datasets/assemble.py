@@ -7,12 +7,15 @@ import numpy as np
 from privrec.core.data_settings import ReadSettings
 from privrec.core.errors import InputError
 from privrec.datasets.features import build_catalogue
-from privrec.datasets.records import Labels, Records, id_order
+from privrec.datasets.quoting import quote, quote_all
+from privrec.datasets.records import Labels, Records, id_order, renumber
 from privrec.datasets.types import Dataset
 
 
 def assemble(records: Records, settings: ReadSettings) -> Dataset:
     """The data set with one interaction for each pair, sorted by user and then item."""
+    if settings.state is not None:
+        records = _in_states(records, settings.state)
     rows, user_index, item_index = _distinct_pairs(records)
     dropped = dict(records.dropped)
     if repeats := len(records.users.codes) - len(rows):
@@ -81,16 +84,36 @@ def apply_filters(dataset: Dataset, settings: ReadSettings) -> Dataset:
     return _select(replace(dataset, dropped=dropped, public_catalogue=public), keep)
 
 
+def _in_states(records: Records, wanted: str) -> Records:
+    """The items that the item file puts in these states, and their ratings."""
+    item_file = records.item_file or {}
+    known = sorted({item.state for item in item_file.values()} - {""})
+    if not known:
+        raise InputError(
+            "--state needs an item file with a 'state' column, such as Yelp's business file: "
+            "give it with --items"
+        )
+    states = {state.strip().upper() for state in wanted.split(",")}
+    if unknown := sorted(states.difference(known)):
+        raise InputError(f"no item is in {quote(unknown[0])}: give --state {quote_all(known)}")
+    item_file = {item_id: item for item_id, item in item_file.items() if item.state in states}
+    keep = records.items.rows_of(item_file)
+    if not keep.any():
+        raise InputError(f"no item in {quote(wanted)} has a rating: choose another --state")
+    dropped = records.dropped | ({} if keep.all() else {"other_state": int((~keep).sum())})
+    return replace(records.select(keep), item_file=item_file, dropped=dropped)
+
+
 def _select(dataset: Dataset, keep: np.ndarray) -> Dataset:
     """These interactions alone. A public catalogue stays whole, or it would show who rated."""
-    users, user_index = _renumber(dataset.user_index[keep])
+    users, user_index = renumber(dataset.user_index[keep])
     catalogue, item_index = dataset.catalogue, dataset.item_index[keep]
     if not dataset.public_catalogue:
-        items, item_index = _renumber(item_index)
+        items, item_index = renumber(item_index)
         catalogue = catalogue.take(items)
     client_names, client_index = dataset.client_names, dataset.client_index
     if client_names is not None and client_index is not None:
-        clients, client_index = _renumber(client_index[users])
+        clients, client_index = renumber(client_index[users])
         client_names = tuple(client_names[client] for client in clients)
     return replace(
         dataset,
@@ -104,12 +127,6 @@ def _select(dataset: Dataset, keep: np.ndarray) -> Dataset:
         client_names=client_names,
         client_index=client_index,
     )
-
-
-def _renumber(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The values that occur, and each entry's position among them."""
-    used = np.bincount(index) > 0
-    return np.flatnonzero(used), (np.cumsum(used, dtype=np.int32) - 1)[index]
 
 
 def _distinct_pairs(records: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

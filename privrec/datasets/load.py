@@ -1,16 +1,60 @@
-"""The ways in."""
+"""The two ways in. Readers are imported late: every worker imports this, and few read files."""
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from privrec.core.data_settings import ReadSettings
+from privrec.core.errors import InputError
 from privrec.datasets.assemble import apply_filters, assemble
+from privrec.datasets.published import find_local, published_set
 from privrec.datasets.synthetic_set import synthetic
 from privrec.datasets.types import Dataset
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NOT_ABOUT_FILES = {"data", "min_rating", "min_count"}
+
 
 def load_dataset(settings: ReadSettings) -> Dataset:
-    """Read and filter the data that `settings.data` names."""
+    """Read and filter what `settings.data` names: a path, a published set or "synthetic"."""
     if settings.data == "synthetic":
+        for name, field in ReadSettings.model_fields.items():
+            if name not in _NOT_ABOUT_FILES and getattr(settings, name) != field.default:
+                raise InputError(
+                    f"{settings.spell(name)} does not apply to the synthetic set: "
+                    "give your file with --data"
+                )
         return apply_filters(synthetic(), settings)
-    # Imported here because every worker imports this package, and few of them read files.
-    from privrec.datasets.movielens import read_movielens
 
-    return assemble(read_movielens(settings.data), settings)
+    from privrec.datasets.reading import read_path
+
+    published = None if os.path.lexists(settings.data) else published_set(settings.data)
+    if published is None:
+        return assemble(read_path(settings.data, settings), settings)
+    path = find_local(published, published.files[0])
+    if path is None:
+        raise InputError(
+            f"{published.name} is not on this machine: run `privrec data fetch {published.name}`, "
+            "or give --data the path of your copy"
+        )
+    return assemble(replace(read_path(str(path), settings), name=published.name), settings)
+
+
+def from_frame(
+    frame: "pd.DataFrame",
+    items: "pd.DataFrame | str | os.PathLike[str] | None" = None,
+    **settings: Any,
+) -> Dataset:
+    """Wrap a frame with one row for each interaction, by the same rules as a file.
+
+    `items` is a frame or the path of an item file. The keywords are fields of `ReadSettings`,
+    such as `user_column="who"` or `min_count=5`.
+    """
+    from privrec.datasets.reading import read_frame
+
+    if isinstance(items, str | os.PathLike):
+        settings["items"], items = os.fspath(items), None
+    read_settings = ReadSettings(**settings)
+    return assemble(read_frame(frame, items, read_settings), read_settings)

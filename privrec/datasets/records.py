@@ -1,6 +1,7 @@
 """What a reader hands over: rows and item descriptions, before any filter."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,33 @@ class Labels(NamedTuple):
 
     codes: np.ndarray
     names: list[str]
+
+    @classmethod
+    def join(cls, columns: Sequence["Labels"]) -> "Labels":
+        """These columns, one below the other."""
+        names = sorted({name for column in columns for name in column.names}, key=id_order)
+        position = {name: code for code, name in enumerate(names)}
+        codes = [
+            np.array([position[name] for name in column.names], np.int32)[column.codes]
+            for column in columns
+        ]
+        return cls(np.concatenate(codes), names)
+
+    def rows_of(self, names: Collection[str]) -> np.ndarray:
+        """Whether each row holds one of these names."""
+        wanted = set(names)
+        return np.array([name in wanted for name in self.names])[self.codes]
+
+    def select(self, keep: np.ndarray) -> "Labels":
+        """These rows alone, without the names that only other rows had."""
+        used, codes = renumber(self.codes[keep])
+        return Labels(codes, [self.names[code] for code in used])
+
+
+def renumber(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The values that occur, and each entry's position among them."""
+    used = np.bincount(index) > 0
+    return np.flatnonzero(used), (np.cumsum(used, dtype=np.int32) - 1)[index]
 
 
 def id_order(name: str) -> tuple[int, str]:
@@ -30,6 +58,7 @@ class Item:
     tags: tuple[str, ...] = ()
     text: str = ""  # its words become tags
     numbers: dict[str, float] = field(default_factory=dict)
+    state: str = ""  # for --state; not a feature
 
 
 @dataclass
@@ -44,6 +73,20 @@ class Records:
     clients: Labels | None = None
     part: np.ndarray | None = None
     item_file: dict[str, Item] | None = None
-    rating_scale: tuple[float, float] | None = None  # when the format fixes it
+    rating_scale: tuple[float, float] | None = None  # when a flag or the format fixes it
     dropped: dict[str, int] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+
+    def select(self, keep: np.ndarray) -> "Records":
+        """These rows alone."""
+        if keep.all():
+            return self
+        return replace(
+            self,
+            users=self.users.select(keep),
+            items=self.items.select(keep),
+            ratings=None if self.ratings is None else self.ratings[keep],
+            times=None if self.times is None else self.times[keep],
+            clients=None if self.clients is None else self.clients.select(keep),
+            part=None if self.part is None else self.part[keep],
+        )

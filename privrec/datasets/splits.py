@@ -3,19 +3,78 @@
 import numpy as np
 
 from privrec.core.data_settings import DataSettings
+from privrec.core.errors import InputError
 from privrec.datasets.types import TEST, TRAIN, VALID, Dataset, Split
 
 _STREAM = 1  # keeps these draws apart from others that use the same public seed
 
 
 def split_dataset(dataset: Dataset, settings: DataSettings, seed: int) -> Split:
-    """Split every user's history. A user with too little of it is trained on, not evaluated."""
+    """Split the interactions. A user with too few is trained on, and not evaluated."""
+    if settings.split == "given" or (settings.split == "auto" and dataset.part is not None):
+        part = _ready_made(dataset)
+    elif settings.split == "global-time":
+        part = _at_two_moments(dataset, settings)
+    else:
+        part = _within_each_user(dataset, settings, seed)
+    return Split(part, *(dataset.histories(part == code) for code in (TRAIN, VALID, TEST)))
+
+
+def _ready_made(dataset: Dataset) -> np.ndarray:
+    if dataset.part is None:
+        raise InputError(
+            "--split given needs a ready-made split: add --split-column or --test-data"
+        )
+    for code, name in (TRAIN, "training"), (TEST, "test"):
+        if not (dataset.part == code).any():
+            raise InputError(
+                f"the ready-made split has no {name} rows left: check it, or set --split random"
+            )
+    return dataset.part
+
+
+def _within_each_user(dataset: Dataset, settings: DataSettings, seed: int) -> np.ndarray:
     counts = np.bincount(dataset.user_index, minlength=len(dataset.user_ids))
-    held = np.maximum(1, np.rint(0.1 * counts)).astype(int)
-    held[counts < 3] = 0
+
+    def held_out(share: float) -> np.ndarray:
+        rounded = np.rint(counts * (0 if settings.split == "last" else share)).astype(int)
+        return np.maximum(rounded, int(share > 0))
+
+    needs_valid = int(settings.valid_share > 0)
+    test = np.minimum(held_out(settings.test_share), counts - 1 - needs_valid).clip(0)
+    valid = np.minimum(held_out(settings.valid_share), counts - 1 - test) * (test > 0)
+
+    # Equal times fall in random order; the order of ids would favour the newest items.
     order = np.random.default_rng([seed, _STREAM]).permutation(len(dataset.user_index))
+    if settings.split in ("time", "last"):
+        order = order[np.argsort(_times(dataset, settings)[order], kind="stable")]
     order = order[np.argsort(dataset.user_index[order], kind="stable")]
-    sizes = np.column_stack([counts - 2 * held, held, held]).ravel()
+    sizes = np.column_stack([counts - valid - test, valid, test]).ravel()
     part = np.empty(len(order), dtype=np.int8)
     part[order] = np.repeat(np.tile([TRAIN, VALID, TEST], len(counts)), sizes)
-    return Split(part, *(dataset.histories(part == code) for code in (TRAIN, VALID, TEST)))
+    return part
+
+
+def _at_two_moments(dataset: Dataset, settings: DataSettings) -> np.ndarray:
+    times = _times(dataset, settings)
+    before = np.array([1 - settings.test_share - settings.valid_share, 1 - settings.test_share])
+    moments = np.sort(times)[np.maximum(np.rint(before * len(times)).astype(int), 1) - 1]
+    part = np.searchsorted(moments, times).astype(np.int8)
+    has_history = np.bincount(dataset.user_index, weights=part == TRAIN) > 0
+    part[~has_history[dataset.user_index]] = TRAIN
+    if not (part == TEST).any():
+        raise InputError(
+            "--split global-time leaves nothing to test, as no user is active both before and "
+            "after the cut: use --split time"
+        )
+    return part
+
+
+def _times(dataset: Dataset, settings: DataSettings) -> np.ndarray:
+    """The times, with unknown ones counted as the oldest."""
+    if dataset.times is None:
+        raise InputError(
+            f"--split {settings.split} needs times, and {dataset.name} has none: "
+            "name their column with --time-column, or use --split random"
+        )
+    return np.nan_to_num(dataset.times, nan=-np.inf)

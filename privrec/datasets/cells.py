@@ -1,0 +1,127 @@
+"""Turns a column of cells into ids or numbers."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from privrec.core.errors import InputError
+from privrec.datasets.quoting import quote
+from privrec.datasets.records import Labels
+
+#: Says where a row is, for a message.
+Place = Callable[[int], str]
+
+MISSING = frozenset(["", "-", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n"])
+_LARGEST = 1e19  # above any time in nanoseconds, and far from overflowing a sum of squares
+_EXACT_INTEGERS = 2.0**53
+_TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_PADDING = "\0\ufeff\u200b \t\r\n\xa0\u3000"
+_EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_SPELLINGS = {
+    mark: re.compile(
+        rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{group}' ]\d{{3}})+)(?:[{mark}]\d*)?|[{mark}]\d+)"
+        r"(?:e[-+]?\d+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+
+
+class Parsed(NamedTuple):
+    """A column as numbers."""
+
+    values: np.ndarray  # NaN where the cell is empty or unreadable
+    unreadable: np.ndarray  # one truth value for each row
+
+
+def distinct(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+    """Each row's position among the column's distinct values, and those values."""
+    encoded = pc.dictionary_encode(column, null_encoding="encode")
+    codes = np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
+    return codes, encoded.chunks[-1].dictionary
+
+
+def first_row(matches: np.ndarray) -> int:
+    return int(np.argmax(matches))
+
+
+def parse_labels(column: pa.ChunkedArray) -> Labels:
+    """Ids as they were typed, less the spaces around them. An empty cell gives the name ""."""
+    codes, values = distinct(column)
+    if pa.types.is_floating(values.type):  # whole numbers that an empty cell turned into floats
+        values = pa.array(map(_float_id, values.to_pylist()), pa.string())
+    values = pc.utf8_trim(values.cast(pa.string()).fill_null(""), _PADDING)
+    if not pc.all(pc.string_is_ascii(values)).as_py():
+        # macOS stores an accent apart from its letter; to the user both spellings are one.
+        values = pa.array([unicodedata.normalize("NFC", text) for text in values.to_pylist()])
+    names = values.unique()
+    keys = pa.table({"length": pc.utf8_length(names), "name": names})
+    names = names.take(pc.sort_indices(keys, [("length", "ascending"), ("name", "ascending")]))
+    return Labels(pc.index_in(values, names).to_numpy()[codes], names.to_pylist())
+
+
+def parse_numbers(
+    column: pa.ChunkedArray, place: Place, decimal: str | None, point_is_decimal: bool
+) -> Parsed:
+    """Numbers in any usual spelling. Stops where the decimal mark cannot be told."""
+    plain = decimal == "point" or (decimal is None and point_is_decimal)
+    if plain or column.type != pa.string():
+        try:
+            return checked(column.cast(pa.float64(), safe=False).to_numpy())
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            pass
+    codes, values = distinct(column.cast(pa.string()))
+    texts = [_tidy(text or "") for text in values.to_pylist()]
+    mark = {"point": ".", "comma": ","}.get(decimal or "") or _evident_mark(texts)
+    if mark is None:
+        for code, text in enumerate(texts):
+            if _EITHER_MARK.fullmatch(text) and ("," in text or not point_is_decimal):
+                raise InputError(
+                    f"{place(first_row(codes == code))}: {quote(text)} could have decimals or "
+                    "thousands: set --decimal point or --decimal comma"
+                )
+    numbers = np.array([_number(text, mark or ".") for text in texts])
+    return checked(numbers[codes])
+
+
+def checked(values: np.ndarray) -> Parsed:
+    """These values, with infinities and absurd sizes marked as unreadable."""
+    unreadable = (values > _LARGEST) | (values < -_LARGEST)
+    return Parsed(np.where(unreadable, np.nan, values) if unreadable.any() else values, unreadable)
+
+
+def _float_id(value: float | None) -> str:
+    if value is None or np.isnan(value):
+        return ""
+    if abs(value) >= _EXACT_INTEGERS:
+        return f"{value:.14E}"
+    return str(int(value)) if value.is_integer() else str(value)
+
+
+def _tidy(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-").replace("’", "'")
+    text = text.strip(_PADDING + "$€£¥").removeprefix("'")
+    return _TRUTHS.get(text, text)
+
+
+def _evident_mark(texts: list[str]) -> str | None:
+    """The decimal mark of the values that can be read in only one way."""
+    votes = dict.fromkeys(_SPELLINGS, 0)
+    for text in texts:
+        fits = [mark for mark, spelling in _SPELLINGS.items() if spelling.fullmatch(text)]
+        if len(fits) == 1:
+            votes[fits[0]] += 1
+    return max(votes, key=votes.__getitem__) if any(votes.values()) else None
+
+
+def _number(text: str, mark: str) -> float:
+    """The value; NaN for an empty cell, and infinity for one that is not a number."""
+    if text in MISSING:
+        return np.nan
+    if not _SPELLINGS[mark].fullmatch(text):
+        return np.inf
+    return float(re.sub(rf"[^\de+\-{mark}]", "", text).replace(",", "."))

@@ -1,0 +1,124 @@
+"""Rows of cells, as text files and workbooks both have: the header, and the rows below it."""
+
+import re
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from privrec.core.errors import InputError
+from privrec.datasets.limits import check_columns
+from privrec.datasets.tables.table import Rejects
+
+#: How many of the expected column names a row holds; 0 if it cannot be the header.
+HeaderScore = Callable[[Sequence[str]], int]
+NumberedRow = tuple[int, list[str]]
+
+_ROWS_ABOVE_HEADER = 30
+_NUMERIC = re.compile(r"\s*[-+]?\.?\d[\d\s.,:/eE+TZ-]*")
+
+
+@dataclass(frozen=True)
+class Header:
+    """Where a table starts, and what its columns are called."""
+
+    names: list[str]
+    line: int  # 0 where there is none
+    first_data_line: int
+    skipped: int  # rows above the table that are not empty
+    sample: list[list[str]]
+
+    def describe(self) -> str:
+        text = f"header on line {self.line}" if self.line else "no header"
+        return text + (f", {self.skipped} line(s) above the table skipped" if self.skipped else "")
+
+
+def width(cells: Sequence[str]) -> int:
+    """The number of cells up to the last one that is filled."""
+    count = len(cells)
+    while count and not cells[count - 1].strip():
+        count -= 1
+    return count
+
+
+def named_header(rows: Sequence[NumberedRow], score: HeaderScore) -> int | None:
+    """The position of the row that holds the most of the expected names."""
+    scores = [score(cells) for _, cells in rows[:_ROWS_ABOVE_HEADER]]
+    return scores.index(max(scores)) if any(scores) else None
+
+
+def find_header(
+    label: str, rows: Sequence[NumberedRow], score: HeaderScore, header_line: int | None
+) -> Header:
+    """Find the header among a table's first rows, or conclude that there is none."""
+    rows = [row for row in rows if width(row[1])]
+    if not rows:
+        raise InputError(f"{label} is empty: check that it was saved in full")
+    check_columns(label, max(width(cells) for _, cells in rows))
+    start, present = 0, bool(header_line)
+    if header_line:
+        lines = [line for line, _ in rows]
+        if header_line not in lines:
+            raise InputError(f"{label}, line {header_line}, is empty: correct --header-line")
+        start = lines.index(header_line)
+    elif header_line is None:
+        named = named_header(rows, score)
+        start = _first_full_row(rows) if named is None else named
+        present = named is not None or _words_above_numbers([cells for _, cells in rows[start:]])
+
+    line, cells = rows[start]
+    sample = [cells for _, cells in rows[start + present :]]
+    if present:
+        names = [cell.strip() for cell in cells[: width(cells)]]
+        return Header(names, line, line + 1 + "".join(cells).count("\n"), start, sample)
+    usual = Counter(map(len, sample)).most_common(1)[0][0]
+    count = min(usual, max(map(width, sample)))
+    return Header([str(number + 1) for number in range(count)], 0, line, start, sample)
+
+
+def take_columns(
+    label: str,
+    rows: Iterable[NumberedRow],
+    column_count: int | None,
+    columns: Sequence[int],
+    rejects: Rejects,
+) -> tuple[Sequence[int], list[list[str]]]:
+    """The line numbers and chosen columns of the rows that are not empty.
+
+    With a `column_count`, a row that has too many or too few cells is bad: they may have shifted.
+    """
+    lines, kept, needed = array("q"), [], max(columns) + 1
+    for line, cells in rows:
+        filled = width(cells)
+        if not filled:
+            continue
+        if column_count is None:
+            cells += [""] * (needed - len(cells))
+        elif filled > column_count or len(cells) < needed:
+            problem = f"{label}, line {line}, has {len(cells)} field(s), not {column_count}"
+            fix = "correct it (a value that holds the separator needs quotes), set --separator"
+            rejects.bad("wrong_field_count", problem, fix)
+            continue
+        lines.append(line)
+        kept.append(cells)
+    return lines, [[cells[column] for cells in kept] for column in columns]
+
+
+def _first_full_row(rows: Sequence[NumberedRow]) -> int:
+    """Where the table starts: a title is narrower than the table, and holds no bare number."""
+    usual = Counter(width(cells) for _, cells in rows[len(rows) // 2 :]).most_common(1)[0][0]
+    for position, (_, cells) in enumerate(rows):
+        numeric = _NUMERIC.fullmatch(cells[0]) or any(map(_NUMERIC.fullmatch, cells[2:]))
+        if width(cells) == usual or (numeric and len(cells) == usual):
+            return position
+    return 0
+
+
+def _words_above_numbers(rows: Sequence[Sequence[str]]) -> bool:
+    first, below = rows[0], rows[1:]
+    if not below or any(map(_NUMERIC.fullmatch, first)):
+        return False
+    return any(
+        name.strip() and all(len(row) > column and _NUMERIC.fullmatch(row[column]) for row in below)
+        for column, name in enumerate(first)
+    )

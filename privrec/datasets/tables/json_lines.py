@@ -1,0 +1,119 @@
+"""One record on each line, as JSON or as a Python literal; or one JSON array of records."""
+
+import ast
+import json
+import re
+import warnings
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, chain, islice
+from typing import Any
+
+from privrec.core.data_settings import ReadSettings
+from privrec.core.errors import InputError
+from privrec.datasets.limits import MAX_NESTING, check_columns
+from privrec.datasets.sources import Source
+from privrec.datasets.tables.table import Rejects, Rows, RowsBuilder, Table, flatten
+from privrec.datasets.tables.text import read_blocks
+
+_RECORDS_AT_ONCE = 5000  # the keys of the first such batch are the table's columns
+_STRING = re.compile(r""""(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?""")
+# Numbers stay as they were typed, so that a long id loses no digits.
+_decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False).decode
+
+Record = dict[Any, Any]
+
+
+def is_json(head: Sequence[str]) -> bool:
+    return re.match(r"""\s*(\[\s*)*\{\s*["'}]|\s*\[\s*[\[\]]""", "\n".join(head)) is not None
+
+
+class JsonTable(Table):
+    def __init__(self, source: Source, settings: ReadSettings) -> None:
+        self.label, self.description, self._unit = source.label, "JSON Lines", "line"
+        self._source, self._encoding = source, settings.encoding
+        # Parsing is most of the cost, so the records that give the names are not parsed again.
+        self._early_rejects = Rejects(settings.skip_bad_rows)
+        self._later = self._records(self._early_rejects)
+        self._first = list(islice(self._later, _RECORDS_AT_ONCE))
+        self._keys = list(dict.fromkeys(key for _, record in self._first for key in record))
+        check_columns(self.label, len(self._keys))
+        self.names = list(map(str, self._keys))
+
+    def read(self, columns: Sequence[int], rejects: Rejects) -> Rows:
+        builder = RowsBuilder(self.label, columns, self._unit)
+        keys = [self._keys[column] for column in columns]
+        records = chain(self._first, self._later)
+        while batch := list(islice(records, _RECORDS_AT_ONCE)):
+            values = [[flatten(record.get(key)) for _, record in batch] for key in keys]
+            builder.add(array("q", [line for line, _ in batch]), values)
+        rejects.counts += self._early_rejects.counts
+        return builder.build()
+
+    def _records(self, rejects: Rejects) -> Iterator[tuple[int, Record]]:
+        lines = (
+            (number, text)
+            for block in read_blocks(self._source, self._encoding)
+            for number, line in enumerate(block.text.decode().split("\n"), block.first_line)
+            if (text := line.strip())
+        )
+        first = next(lines)
+        if first[1].startswith("["):
+            self.description, self._unit = "JSON array", "record"
+            values = enumerate(self._parse_array([first, *lines]), 1)
+        else:
+            values = ((line, self._parse_line(line, text)) for line, text in chain([first], lines))
+        for number, value in values:
+            if isinstance(value, dict):
+                yield number, value
+            else:
+                problem = f"{self.label}, {self._unit} {number}, is not one whole JSON object"
+                rejects.bad("unreadable_record", problem)
+
+    def _parse_line(self, line: int, text: str) -> object:
+        self._check_nesting(line, text)
+        text = text.removeprefix("\ufeff").removesuffix(",")
+        if text.startswith("{'"):
+            self.description = "Python literals, one on each line"
+            return _parse_literal(text)
+        try:
+            return _decode(text)
+        except (ValueError, RecursionError):
+            return None
+
+    def _parse_array(self, lines: list[tuple[int, str]]) -> list[object]:
+        text = "\n".join(text for _, text in lines)
+        self._check_nesting(lines[0][0], text)
+        try:
+            return _decode(text)
+        except (json.JSONDecodeError, RecursionError) as error:
+            line = lines[getattr(error, "lineno", 1) - 1][0]
+            raise InputError(
+                f"{self.label}, line {line}, is not valid JSON: correct it, "
+                "or write one object on each line"
+            ) from None
+
+    def _check_nesting(self, line: int, text: str) -> None:
+        if text.count("[") + text.count("{") <= MAX_NESTING:
+            return
+        brackets = re.findall(r"[\[\]{}]", _STRING.sub("", text))
+        depths = accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
+        if any(depth > MAX_NESTING for depth in depths):
+            raise InputError(
+                f"{self.label}, line {line}, nests deeper than the limit of {MAX_NESTING}: "
+                "write flat records"
+            )
+
+
+def _parse_literal(text: str) -> object:
+    """A Python literal, which is parsed and never run; None if it is anything else."""
+    try:
+        if '"' not in text and "\\" not in text:  # then it is JSON but for its quotes
+            return _decode(text.replace("'", '"'))
+    except (ValueError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+            return ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None

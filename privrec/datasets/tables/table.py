@@ -1,0 +1,95 @@
+"""What every format's table offers."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from privrec.core.errors import InputError
+
+#: Follows each entry of a list that has been flattened into one text.
+LIST_MARK = "\x1e"
+
+
+@dataclass
+class Rejects:
+    """Counts the rows that are left out, and stops at a bad one unless told to go on."""
+
+    skip_bad_rows: bool
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def bad(self, cause: str, problem: str, fix: str = "correct it", count: int = 1) -> None:
+        if not self.skip_bad_rows:
+            raise InputError(f"{problem}: {fix}, or drop such rows with --skip-bad-rows")
+        self.counts[cause] += count
+
+
+@dataclass
+class Rows:
+    """Some columns of a table, and where each row came from."""
+
+    label: str
+    columns: dict[int, pa.ChunkedArray]
+    lines: list[Sequence[int]]  # the rows' line numbers, in runs
+    unit: str = "line"
+
+    def place(self, row: int) -> str:
+        """Where a row is, for a message."""
+        for run in self.lines:
+            if row < len(run):
+                return f"{self.label}, {self.unit} {run[row]}"
+            row -= len(run)
+        raise IndexError(row)
+
+
+class Table(ABC):
+    """A table whose head has been looked at, and whose columns can be read."""
+
+    label: str
+    description: str  # the format as it was understood
+    names: list[str]  # "1", "2", ... where there is no header
+    has_header: bool = True
+    sample: Sequence[Sequence[str]] = ()  # the first rows, where there is no header to go by
+    point_is_decimal: bool = True  # whether 1.234 cannot mean 1234
+
+    @abstractmethod
+    def read(self, columns: Sequence[int], rejects: Rejects) -> Rows:
+        """Read these columns, and no others, from every row."""
+
+
+class RowsBuilder:
+    """Collects columns of text in Arrow's compact form, a block of rows at a time."""
+
+    def __init__(self, label: str, columns: Sequence[int], unit: str = "line") -> None:
+        self._label, self._unit = label, unit
+        self._chunks: dict[int, list[pa.Array]] = {column: [] for column in columns}
+        self._lines: list[Sequence[int]] = []
+
+    def add(self, lines: Sequence[int], columns: Sequence[pa.ChunkedArray | list[str]]) -> None:
+        self._lines.append(lines)
+        for chunks, values in zip(self._chunks.values(), columns, strict=True):
+            chunks += [_text_array(values)] if isinstance(values, list) else values.chunks
+
+    def build(self) -> Rows:
+        columns = {key: pa.chunked_array(each, pa.string()) for key, each in self._chunks.items()}
+        return Rows(self._label, columns, self._lines, self._unit)
+
+
+def flatten(value: object) -> str:
+    """A cell as text. Lists, however nested, become their entries with `LIST_MARK` after each."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set):
+        return "".join(flatten(entry) + LIST_MARK for entry in value)
+    return "" if value is None else str(value)
+
+
+def _text_array(values: list[str]) -> pa.Array:
+    try:
+        return pa.array(values, pa.string())
+    except UnicodeEncodeError:  # JSON can spell half of a surrogate pair
+        return pa.array([text.encode(errors="backslashreplace") for text in values], pa.string())

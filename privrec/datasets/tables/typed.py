@@ -1,0 +1,98 @@
+"""Tables whose columns have types of their own: Parquet files and pandas frames."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from privrec.core.errors import InputError
+from privrec.datasets.limits import check_unpacked
+from privrec.datasets.sources import Source, damaged
+from privrec.datasets.tables.table import Rejects, Rows, Table, flatten
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class ParquetTable(Table):
+    description = "Parquet"
+
+    def __init__(self, source: Source) -> None:
+        self.label, self._source = source.label, source
+        with self._open() as file:
+            self.names = file.schema_arrow.names
+
+    def read(self, columns: Sequence[int], rejects: Rejects) -> Rows:
+        with self._open() as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            # A run of equal values takes no room in the file, so rows are counted too.
+            unpacked = sum(max(group.total_byte_size, group.num_rows) for group in groups)
+            check_unpacked(self.label, unpacked, self._source.disk_bytes)
+            table = file.read([self.names[column] for column in columns], use_threads=False)
+            table.validate(full=True)
+            values = {column: _plain(table[self.names[column]]) for column in columns}
+        return Rows(self.label, values, [range(1, len(table) + 1)], "row")
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        from pyarrow import parquet  # slow to import, and few people need it
+
+        with self._source.open_seekable() as stream:
+            try:
+                yield parquet.ParquetFile(stream, pre_buffer=False)
+            except (pa.ArrowException, KeyError) as error:
+                raise damaged(self.label, error) from None
+
+
+class FrameTable(Table):
+    description = "pandas frame"
+
+    def __init__(self, frame: "pd.DataFrame", label: str) -> None:
+        import pandas as pd
+
+        if not isinstance(frame, pd.DataFrame):
+            raise InputError(f"{label} is a {type(frame).__name__}: give a pandas DataFrame")
+        if any(name is not None and name not in frame.columns for name in frame.index.names):
+            frame = frame.reset_index(allow_duplicates=True)
+        self.label, self._frame = label, frame
+        self.has_header = list(frame.columns) != list(range(frame.shape[1]))
+        names = frame.columns if self.has_header else range(1, frame.shape[1] + 1)
+        self.names = list(map(str, names))
+        if not self.has_header:
+            self.sample = [list(map(str, row)) for row in frame.head(200).itertuples(index=False)]
+
+    def read(self, columns: Sequence[int], rejects: Rejects) -> Rows:
+        values = {column: _from_series(self._frame.iloc[:, column]) for column in columns}
+        return Rows(self.label, values, [range(len(self._frame))], "position")
+
+
+def _from_series(series: "pd.Series") -> pa.ChunkedArray:
+    if series.dtype != object:
+        try:
+            return _plain(pa.table([pa.array(series, from_pandas=True)], ["values"])[0])
+        except pa.ArrowException:
+            pass
+    # Arrow would refuse a mix of types, or round long ids to fit them to one.
+    cells = series.astype(object).where(series.notna(), None)
+    return _as_text([cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells])
+
+
+def _plain(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The column as integers, doubles, timestamps or text, the types that the parsers take."""
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    kind = column.type
+    if pa.types.is_integer(kind) or pa.types.is_timestamp(kind) or kind == pa.float64():
+        return column
+    if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
+        return _as_text(column.to_pylist())
+    if kind == pa.float32():  # by way of text, so that 3.3 does not become 3.2999999523
+        return column.cast(pa.string()).cast(pa.float64())
+    return column.cast(pa.string())
+
+
+def _as_text(cells: list[object]) -> pa.ChunkedArray:
+    texts = [flatten(cell).encode(errors="backslashreplace") for cell in cells]
+    return pa.chunked_array([texts], pa.string())

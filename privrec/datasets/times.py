@@ -1,0 +1,131 @@
+"""Turns a column of dates or epoch numbers into seconds since 1970, UTC."""
+
+import re
+import unicodedata
+import warnings
+
+import numpy as np
+import pyarrow as pa
+
+from privrec.core.errors import InputError
+from privrec.datasets.cells import (
+    MISSING,
+    Parsed,
+    Place,
+    checked,
+    distinct,
+    first_row,
+    parse_numbers,
+)
+from privrec.datasets.quoting import quote
+
+_TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_DAY = 86_400
+_SPREADSHEET_1970 = 25_569  # spreadsheets count days from the end of 1899
+_YEAR_LAST = re.compile(r"(\d\d?)([-/. ]) ?(\d\d?)(?:[-/.]|,? ) ?(\d{4}|\d\d)(?![\d:]),?(.*)")
+_WHOLE_DATE = re.compile(r"\d{4}|\d\d?\W*[a-z]{3,}\W*\d\d|[a-z]{3,}\W*\d\d?\W+\d\d", re.I)
+
+
+def parse_times(column: pa.ChunkedArray, place: Place, date_format: str | None) -> Parsed:
+    """Times in any usual spelling. Stops where day and month cannot be told apart."""
+    if pa.types.is_timestamp(column.type):
+        return _from_timestamps(column)
+    if date_format is None or "%" not in date_format:
+        for kind in pa.int64(), pa.float64(), pa.timestamp("us"), pa.timestamp("us", "UTC"):
+            try:
+                # A failing cast is slow, so a few cells try it first.
+                column[:100].cast(kind)
+                typed = column.cast(kind)
+            except pa.ArrowInvalid:
+                continue
+            if pa.types.is_timestamp(kind):
+                return _from_timestamps(typed)
+            return _from_numbers(checked(typed.to_numpy().astype(float, copy=False)))
+        if _mostly_numbers(column):
+            return _from_numbers(parse_numbers(column, place, None, point_is_decimal=True))
+    return _from_text(column.cast(pa.string()), place, date_format)
+
+
+def _from_timestamps(column: pa.ChunkedArray) -> Parsed:
+    return checked(column.cast(pa.int64()).to_numpy() / _TICKS_PER_SECOND[column.type.unit])
+
+
+def _mostly_numbers(column: pa.ChunkedArray) -> bool:
+    if column.type != pa.string():
+        return True
+    texts = [text.strip() for text in column.drop_null()[:1000].to_pylist()]
+    texts = [text for text in texts if text.casefold() not in MISSING]
+    number = re.compile(r"\d+([.,]\d+)?([eE]\+?\d+)?|\d{1,3}([,. ]\d{3}){2,}")
+    return sum(bool(number.fullmatch(text)) for text in texts) > len(texts) / 2
+
+
+def _from_numbers(parsed: Parsed) -> Parsed:
+    """The unit shows in the size. Any reading keeps the order, which is all that splits use."""
+    values = parsed.values
+    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    if low >= 20_000 and high < 80_000:
+        values = np.rint((values - _SPREADSHEET_1970) * _DAY)
+    elif low >= 1900_01_01 and high <= 2100_12_31:
+        days, index = np.unique(values, return_inverse=True)
+        seconds = _to_seconds([f"{day:.0f}" for day in days], "%Y%m%d")
+        if np.array_equal(np.isnan(seconds), np.isnan(days)):
+            values = seconds[index]
+    elif high >= 1e11:
+        values = values / (1e3 if high < 1e14 else 1e6 if high < 1e17 else 1e9)
+    return Parsed(values, parsed.unreadable)
+
+
+def _from_text(column: pa.ChunkedArray, place: Place, date_format: str | None) -> Parsed:
+    codes, values = distinct(column)
+    texts = [unicodedata.normalize("NFKC", text or "").strip()[:80] for text in values.to_pylist()]
+    missing = np.array([text.casefold() in MISSING for text in texts])
+    if date_format is not None and "%" in date_format:
+        seconds = _to_seconds(texts, date_format)
+    else:
+        matches = [_YEAR_LAST.fullmatch(text) for text in texts]
+        order = date_format or _evident_order(matches, codes, place)
+        pairs = zip(texts, matches, strict=True)
+        seconds = _to_seconds([_year_first(text, match, order) for text, match in pairs], "mixed")
+    return Parsed(seconds[codes], (np.isnan(seconds) & ~missing)[codes])
+
+
+def _evident_order(matches: list[re.Match[str] | None], codes: np.ndarray, place: Place) -> str:
+    """Whether the day or the month comes first, from a number above 12."""
+    dates = {code: match for code, match in enumerate(matches) if match}
+    for match in dates.values():
+        if (int(match[1]) > 12) != (int(match[3]) > 12):
+            return "dmy" if int(match[1]) > 12 else "mdy"
+    for code, match in dates.items():
+        if match[2] != "." and int(match[1]) != int(match[3]):  # with dots, the day is first
+            raise InputError(
+                f"{place(first_row(codes == code))}: {quote(match[0])} could have the day or the "
+                "month first: set --date-format dmy or --date-format mdy"
+            )
+    return "dmy"
+
+
+def _year_first(text: str, match: re.Match[str] | None, order: str) -> str:
+    """The date in a form that can be read in only one way, or "" if it is not a whole date."""
+    if match is None:
+        text = re.sub(r"(\d{4})\s*[年년]\s*(\d+)\s*[月월]\s*(\d+)\s*[日일]", r"\1-\2-\3 ", text)
+        return text if _WHOLE_DATE.search(text) else ""
+    day, month = (match[1], match[3]) if order == "dmy" else (match[3], match[1])
+    year = int(match[4])
+    if len(match[4]) == 2:
+        year += 1900 if year >= 69 else 2000
+    return f"{year:04}-{int(month):02}-{int(day):02}{match[5]}" if int(month) <= 12 else ""
+
+
+def _to_seconds(texts: list[str], pattern: str) -> np.ndarray:
+    import pandas as pd  # slow to import, and only unusual dates need it
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            stamps = pd.to_datetime(texts, format=pattern, errors="coerce", utc=True)
+    except (ValueError, OverflowError, re.error) as error:
+        raise InputError(
+            f"the dates cannot be read ({quote(error)}): give --date-format a pattern that fits "
+            "them, such as %d.%m.%Y"
+        ) from None
+    ticks = stamps.tz_localize(None).to_numpy().astype("datetime64[us]")
+    return (ticks - np.datetime64(0, "us")) / np.timedelta64(1, "s")
