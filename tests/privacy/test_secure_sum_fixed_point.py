@@ -11,7 +11,7 @@ from privrec.privacy.secure_sum import FixedPoint, OutOfRangeError
 def test_rounding_is_to_the_nearest_step(dtype):
     codec = FixedPoint(1e6)
     rng = np.random.default_rng(0)
-    values = (rng.normal(size=(50, 40)) * 10.0 ** rng.integers(-15, 5, (50, 40))).astype(dtype)
+    values = (rng.normal(size=(50, 400)) * 10.0 ** rng.integers(-15, 5, (50, 400))).astype(dtype)
     encoded = codec.encode(values)
     assert encoded.dtype == np.uint64
     assert 0 < np.abs(codec.decode(encoded) - values).max() <= codec.step / 2 <= 1e6 / 2**62
@@ -28,7 +28,7 @@ def test_the_sum_does_not_wrap_with_every_client_at_its_limit(bound, clients):
 @pytest.mark.parametrize("bad", [np.nextafter(2.0, 3), -2.5, 1e300, np.nan, np.inf, -np.inf])
 def test_an_entry_beyond_the_limit_raises(bad):
     with pytest.raises(OutOfRangeError):
-        FixedPoint(10.0).encode(np.array([0.0, bad, 1.0]), 2.0)
+        FixedPoint(10.0).encode(np.append(np.ones(40_000), bad), 2.0)
 
 
 def test_the_limit_is_not_rounded_to_the_type_of_the_values():

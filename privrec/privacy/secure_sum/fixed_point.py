@@ -13,6 +13,8 @@ from privrec.privacy.secure_sum.errors import OutOfRangeError
 _MAGNITUDE_BITS = 62
 # Keeps the step and its inverse normal floats, so that scaling is exact.
 _SMALLEST_BOUND, _LARGEST_BOUND = 1e-280, 1e280
+# Entries at a time, so that every pass after the first reads the cache.
+_CHUNK = 16384
 
 
 @dataclass(frozen=True)
@@ -41,16 +43,19 @@ class FixedPoint:
         limit = float(self.bound if limit is None else limit)
         if not 0 <= limit <= self.bound:
             raise InputError(f"The limit must lie between 0 and {self.bound}, not {limit}.")
-        # A NaN fails both comparisons. The message omits the value, as the server may read it.
-        if values.size and not (-limit <= float(values.min()) and float(values.max()) <= limit):
-            raise OutOfRangeError(
-                f"An entry of the update is not finite or lies beyond ±{limit:g}, the most that "
-                "this client may add to the secure sum."
-            )
-        scaled = np.multiply(values, 1 / self.step, dtype=np.float64)
-        encoded = np.empty(values.shape, np.int64)
-        np.rint(scaled, out=encoded, casting="unsafe")
-        return encoded.view(np.uint64)
+        flat, scale = values.reshape(-1), 1 / self.step
+        encoded = np.empty(flat.size, np.int64)
+        for start in range(0, flat.size, _CHUNK):
+            piece = flat[start : start + _CHUNK]
+            # A NaN fails both comparisons. The message omits the value: the server may read it.
+            if not (-limit <= float(piece.min()) and float(piece.max()) <= limit):
+                raise OutOfRangeError(
+                    f"An entry of the update is not finite or lies beyond ±{limit:g}, the most "
+                    "that this client may add to the secure sum."
+                )
+            scaled = np.multiply(piece, scale, dtype=np.float64)
+            encoded[start : start + _CHUNK] = np.rint(scaled, out=scaled)
+        return encoded.view(np.uint64).reshape(values.shape)
 
     def decode(self, encoded: np.ndarray) -> np.ndarray:
         """The float64 values of an encoded array, or of a sum of them."""
