@@ -11,7 +11,12 @@ from privrec.models.popularity_release import (
     denoised_popularity,
     popularity_contributions,
 )
-from privrec.models.taste_factors import ITEM_FACTORS, TasteFactorModel, TasteFactorOptions
+from privrec.models.taste_factors import (
+    ITEM_FACTORS,
+    NOISE_VARIANCE,
+    TasteFactorModel,
+    TasteFactorOptions,
+)
 from privrec.models.taste_space import TasteSpace, orthonormal, unit_columns
 from privrec.privacy.blocks import Contributions, Outer
 from privrec.privacy.queries import Aggregate, Query, Tensors
@@ -19,8 +24,6 @@ from privrec.privacy.queries import Aggregate, Query, Tensors
 _USER_MOMENTS = "user_moments"
 #: The least second moment of the user factors in any direction, for each user.
 _LEAST_MOMENT = 1e-5
-#: How far one round is expected to move an entry of the item factors, relative to its size.
-_EXPECTED_MOVE = 1.0
 
 
 class AlsOptions(TasteFactorOptions):
@@ -37,9 +40,10 @@ class AlternatingLeastSquares(TasteFactorModel):
     """
 
     options_type = AlsOptions
+    options: AlsOptions
 
     def describe(self) -> str:
-        return f"alternating least squares, {self.dim} factors, {self.options.scorer} scorer"
+        return f"alternating least squares, {self.variant}"
 
     def factor_queries(self, share: float) -> Sequence[Query]:
         # Later rounds get more, as each partly overwrites the ones before it.
@@ -71,17 +75,22 @@ class AlternatingLeastSquares(TasteFactorModel):
         values, axes = np.linalg.eigh((moments + moments.T) / 2)
         least = _LEAST_MOMENT * aggregate.users
         values = np.maximum(values, least)
-        # A ridge toward the old factors, strong where the noise is large beside the expected move.
-        expected = (_EXPECTED_MOVE * space.spread[:, None]) ** 2 * values
-        ridge = least + aggregate.noise_std**2 / expected
+        # A ridge toward the old factors, strong where the noise is large beside the signal.
+        ridge = least + aggregate.noise_std**2 / (space.spread[:, None] ** 2 * values)
+        variance = aggregate.noise_std**2 + ridge**2 * state[NOISE_VARIANCE][:, None]
         solved = (targets @ axes + ridge * (old @ axes)) / (values + ridge)
         return {
             **state,
             ITEM_FACTORS: orthonormal(space.without_average(solved @ axes.T)),
+            NOISE_VARIANCE: np.mean(variance / (values + ridge) ** 2, axis=1),
             _USER_MOMENTS: (axes * values) @ axes.T,
         }
 
     def finish(self, state: Tensors) -> Tensors:
         values, axes = np.linalg.eigh(state[_USER_MOMENTS])
-        scaling = (axes * np.sqrt(values / values[-1])) @ axes.T
-        return {POPULARITY: state[POPULARITY], ITEM_FACTORS: state[ITEM_FACTORS] @ scaling}
+        values = values / values[-1]
+        return {
+            POPULARITY: state[POPULARITY],
+            ITEM_FACTORS: state[ITEM_FACTORS] @ (axes * np.sqrt(values)) @ axes.T,
+            NOISE_VARIANCE: state[NOISE_VARIANCE] * values.mean(),
+        }

@@ -16,20 +16,19 @@ from privrec.models.item_regression import (
     regression_weights,
     signal_spectrum,
 )
-from privrec.models.taste_space import unit_rows
-from privrec.privacy.blocks import Contributions, Gram
+from privrec.models.popularity_release import POPULARITY, denoised_popularity
+from privrec.models.taste_space import popularity_share, unit_rows
+from privrec.privacy.blocks import Contributions, Gram, Vectors
 from privrec.privacy.queries import Aggregate, Query, Tensors
 
 _GRAM = "gram"
 _WEIGHTS = "item_weights"
 #: The most eigenvectors that are kept of a noised Gram matrix.
-_MAX_RANK = 256
+_MAX_RANK = 128
 #: Under noise, the ridge is this share of the largest eigenvalue of the noise, plus this many
 #: times the mean eigenvalue of the signal.
 _RIDGE_PER_EDGE = 0.5
 _RIDGE_PER_MEAN = 10.0
-#: Keeps the leading eigenvector, which is popularity, however large the noise.
-_LEAST_LEADING_STRENGTH = 0.1
 
 
 class EaseOptions(Options):
@@ -40,9 +39,14 @@ class EaseOptions(Options):
 
 
 class Ease(Model):
-    """One release: the Gram matrix of all items. Under noise, each history has length 1."""
+    """One release: the Gram matrix of all items.
+
+    Under noise each history has length 1, and the release also holds their sum. That is the
+    matrix's largest part, and it stays legible long after the rest has drowned.
+    """
 
     options_type = EaseOptions
+    options: EaseOptions
 
     def __init__(self, options: Any, context: PublicContext) -> None:
         super().__init__(options, context)
@@ -53,29 +57,40 @@ class Ease(Model):
 
     def schedule(self) -> Sequence[Query]:
         items = len(self.context.catalogue)
-        clip_norm = items if self.context.noise == 0 else 1.0
-        return [Query(_GRAM, {_GRAM: Gram.packed_shape(items)}, clip_norm=clip_norm)]
+        shapes = {_GRAM: Gram.packed_shape(items)}
+        if self.context.noise == 0:
+            return [Query(_GRAM, shapes, clip_norm=items)]
+        return [Query(_GRAM, {**shapes, POPULARITY: (items,)})]
 
     def contributions(
         self, query: Query, state: Tensors, histories: Histories, device: str
     ) -> Contributions:
-        matrix = histories.matrix
-        if self.context.noise > 0:
-            matrix = unit_rows(matrix, np.ones(matrix.shape[1]))
-        return {_GRAM: Gram(matrix)}
+        if self.context.noise == 0:
+            return {_GRAM: Gram(histories.matrix)}
+        rows = unit_rows(histories.matrix, np.ones(len(self.context.catalogue)))
+        share = popularity_share(self.context)  # the two blocks' squared norms add up to 1
+        return {_GRAM: Gram(rows * (1 - share) ** 0.25), POPULARITY: Vectors(rows * share**0.5)}
 
     def update(self, query: Query, state: Tensors, aggregate: Aggregate) -> Tensors:
         gram = Gram.unpack(aggregate.total[_GRAM].astype(np.float64, copy=False))
         if self.context.noise == 0:
             ridge = default_ridge(gram)
         else:
-            edge = noise_edge(len(gram), aggregate.noise_std)
-            ridge = _RIDGE_PER_EDGE * edge + _RIDGE_PER_MEAN * aggregate.users / len(gram)
-            strengths, vectors = signal_spectrum(gram, aggregate.noise_std, _MAX_RANK)
-            strengths[0] = max(strengths[0], _LEAST_LEADING_STRENGTH * edge)
-            gram = (vectors * strengths) @ vectors.T
+            gram = self._denoised(gram, aggregate)
+            ridge = _RIDGE_PER_EDGE * noise_edge(len(gram), aggregate.noise_std)
+            ridge += _RIDGE_PER_MEAN * aggregate.users / len(gram)
         weights = regression_weights(gram, self.options.ridge or ridge)
         return {_WEIGHTS: np.ascontiguousarray(weights, dtype=np.float32)}
+
+    def _denoised(self, gram: np.ndarray, aggregate: Aggregate) -> np.ndarray:
+        """The part that popularity explains, plus what stands out of the noise in the rest."""
+        share, users = popularity_share(self.context), aggregate.users
+        largest = np.clip(aggregate.total[POPULARITY].max() / share**0.5, 0, users)
+        mean = denoised_popularity(aggregate) * largest * (1 - share) ** 0.25 / users**0.5
+        gram -= np.outer(mean, mean)
+        strengths, vectors = signal_spectrum(gram, aggregate.noise_std, _MAX_RANK)
+        columns = np.column_stack([mean, vectors * np.sqrt(strengths)])
+        return columns @ columns.T
 
     def scorer(self, state: Tensors) -> Scorer:
         return _WeightScorer(state[_WEIGHTS])

@@ -38,10 +38,15 @@ _HEAD_SIZES = (50, 150, 250, 400, 700, 900, 1000)
 _NOISELESS_HEAD_SIZE = 1200
 #: The exponential mechanism's part of what popularity leaves of the budget.
 _CHOICE_SHARE = 0.2
-#: Popularities that agree to this many decimals tie, so that rounding cannot order them.
-_TIE_DECIMALS = 7
+#: Values that agree to this many decimals tie, so that rounding cannot order them.
+_TIE_DECIMALS = 5
 #: The most eigenvectors that are kept of a noised Gram matrix.
 _MAX_RANK = 64
+#: Added to each item's squared length in a cosine, in standard deviations of the noise. Without
+#: it, an item whose length the noise made small would be everyone's neighbour.
+_NOISE_SHRINKAGE = 10.0
+#: An item shorter than this has no users, only rounding error.
+_UNSEEN_LENGTH = 0.01
 #: Lets popularity order the frequent items that the weights do not tell apart.
 _TIE_BREAK = 1e-4
 
@@ -55,7 +60,7 @@ class ItemCfOptions(Options):
     #: The number of frequent items. By default it follows the noise.
     frequent_items: int | None = Field(None, ge=1)
     #: The neighbours of each item under the cosine scorer.
-    neighbours: int = Field(30, ge=1)
+    neighbours: int = Field(50, ge=1)
     #: A Gram matrix that would need more memory than this is refused.
     max_memory_gb: float = Field(8.0, gt=0)
 
@@ -67,6 +72,7 @@ class ItemCf(Model):
     """
 
     options_type = ItemCfOptions
+    options: ItemCfOptions
 
     def __init__(self, options: Any, context: PublicContext) -> None:
         super().__init__(options, context)
@@ -82,10 +88,10 @@ class ItemCf(Model):
         check_gram_fits(self.head_size, options, "keep fewer frequent items")
 
     def describe(self) -> str:
-        scorer = {
-            "cosine": "plain cosine kNN",
-            "regression": "regression scorer (stronger than the plain cosine kNN)",
-        }[self.options.scorer]
+        scorer = "cosine kNN (the paper's scorer)"
+        if self.options.scorer == "regression":
+            fit = "the shared kernel scorer" if self.context.noise else "EASE"
+            scorer = f"regression by {fit} (stronger than the paper's cosine kNN)"
         return f"item CF on {self.head_size:,} items, {scorer}"
 
     def schedule(self) -> Sequence[Query]:
@@ -137,7 +143,12 @@ class ItemCf(Model):
         vectors = np.zeros((len(popularity), len(strengths)))
         vectors[head] = state[_VECTORS] / strengths / self._head_weights(state)[:, None]
         factors = Factors(popularity, vectors, strengths)
-        return factor_scorer(FactorScorerOptions(), self.context, factors, NotImplemented)
+        return factor_scorer(
+            FactorScorerOptions(),
+            self.context,
+            factors,
+            plain=lambda: _HeadScorer(popularity, head, state[_VECTORS] @ state[_VECTORS].T),
+        )
 
     def _top(self, values: np.ndarray) -> np.ndarray:
         return np.sort(np.argsort(-values, kind="stable")[: self.head_size])
@@ -155,19 +166,14 @@ class ItemCf(Model):
 
 def cosine_weights(gram: np.ndarray, neighbours: int, noise_std: float) -> np.ndarray:
     """Row i holds the cosines of item i with its nearest neighbours, and 0 elsewhere."""
-    # The noise's size bounds each length from below, or a rare item would be everyone's neighbour.
-    lengths = np.sqrt(np.maximum(gram.diagonal(), 0) + _X * noise_std)
-    lengths[lengths < _Y] = np.inf
+    lengths = np.sqrt(np.maximum(gram.diagonal(), 0) + _NOISE_SHRINKAGE * noise_std)
+    lengths[lengths < _UNSEEN_LENGTH] = np.inf
     cosines = np.maximum(gram / lengths / lengths[:, None], 0)
     np.fill_diagonal(cosines, 0)
     if neighbours < len(gram):
         least = np.partition(cosines, -neighbours, axis=1)[:, [-neighbours]]
         cosines[cosines < least * (1 - 10.0**-_TIE_DECIMALS)] = 0  # ties all stay
     return cosines
-
-
-_X = 3
-_Y = 1e-3
 
 
 class _HeadScorer(Scorer):

@@ -12,7 +12,12 @@ from privrec.models.popularity_release import (
     denoised_popularity,
     popularity_contributions,
 )
-from privrec.models.taste_factors import ITEM_FACTORS, TasteFactorModel, TasteFactorOptions
+from privrec.models.taste_factors import (
+    ITEM_FACTORS,
+    NOISE_VARIANCE,
+    TasteFactorModel,
+    TasteFactorOptions,
+)
 from privrec.models.taste_space import TasteSpace
 from privrec.privacy.blocks import Contributions
 from privrec.privacy.queries import Aggregate, Query, Tensors
@@ -25,11 +30,11 @@ _CLIENT_RATE = 10.0
 _USER_CLIP = 0.85
 _CLIENT_CLIP = 0.05
 #: The server's rate times the local one.
-_TOTAL_RATE = 100.0
-_MOMENTUM = 0.5
-_DECAY = 1.0
+_TOTAL_RATE = 200.0
+_MOMENTUM = 0.2
+_DECAY = 0.8
 #: An item's steps are halved where its expected signal is this many times the noise.
-_HALF_STEP_SIGNAL = 100.0
+_HALF_STEP_SIGNAL = 20.0
 
 
 class MfOptions(TasteFactorOptions):
@@ -50,10 +55,11 @@ class MatrixFactorisation(TasteFactorModel):
     """
 
     options_type = MfOptions
+    options: MfOptions
     uses_device = True
 
     def describe(self) -> str:
-        return f"gradient matrix factorisation, {self.dim} factors, {self.options.scorer} scorer"
+        return f"gradient matrix factorisation, {self.variant}"
 
     @property
     def local_rate(self) -> float:
@@ -111,9 +117,16 @@ class MatrixFactorisation(TasteFactorModel):
         if query.name == POPULARITY:
             return self.started(state, denoised_popularity(aggregate))
         space = TasteSpace.of(state, self.context)
+        noise = aggregate.noise_std / aggregate.users
         # Noise is the same for every item but signal is not, so rare items take shorter steps.
-        signal = (space.spread * len(space.spread) ** 0.5 * query.clip_norm) ** 2
-        noise = _HALF_STEP_SIGNAL * aggregate.noise_std / aggregate.users * len(signal) ** 0.5
-        step = aggregate.total[ITEM_FACTORS] / aggregate.users
-        step = step * (signal / (signal + noise**2))[:, None]
-        return {**state, ITEM_FACTORS: state[ITEM_FACTORS] + space.without_average(step)}
+        signal = (space.spread * query.clip_norm) ** 2
+        trust = signal / (signal + (_HALF_STEP_SIGNAL * noise) ** 2)
+        step = trust[:, None] * aggregate.total[ITEM_FACTORS] / aggregate.users
+        # An estimate for the scorer's noise adjustment, which assumes the default server rate.
+        server = self.server_rate(query)
+        gain = server.rate * server.decay ** (query.stage - 1) / (1 - server.momentum)
+        return {
+            **state,
+            ITEM_FACTORS: state[ITEM_FACTORS] + space.without_average(step),
+            NOISE_VARIANCE: state[NOISE_VARIANCE] + (trust * gain * noise) ** 2,
+        }

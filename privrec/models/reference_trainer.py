@@ -66,7 +66,7 @@ def training_rounds(
         sent = model.broadcast(query, state)
         exact = np.zeros(query.size)
         for part in parts:
-            exact += shard_sum(model, query, sent, part, device, public_rng)
+            exact += _shard_sum(model, query, sent, part, device, public_rng)
         noise_std = 0.0
         if context.noise > 0:
             multiplier = context.noise / math.sqrt(query.share / all_shares)
@@ -79,7 +79,7 @@ def training_rounds(
         yield Round(query, before, aggregate, state)
 
 
-def shard_sum(
+def _shard_sum(
     model: Model,
     query: Query,
     sent: Tensors,

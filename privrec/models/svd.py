@@ -1,5 +1,6 @@
 """Biased matrix factorisation of ratings under squared error, often called SVD."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from privrec.models.popularity_release import (
     popularity_contributions,
     popularity_query,
 )
-from privrec.models.taste_space import by_clarity, row_sums, with_values
+from privrec.models.taste_space import by_clarity, popularity_share, row_sums, with_values
 from privrec.privacy.blocks import Contributions, Outer, Vectors
 from privrec.privacy.queries import Aggregate, Query, Tensors
 
@@ -28,23 +29,30 @@ _MOVES = "last_moves"
 _MASS = "item_mass"
 
 # Ratings are mapped onto [−1, 1], so these hold for any rating scale.
-#: The variance of a rating around its prediction. User factors have a standard normal prior.
-_RESIDUAL_VARIANCE = 0.17
-#: Prior standard deviations.
-_USER_BIAS_STD = 0.2
+#: The variance of a rating around its prediction, over the prior variance of a user's parameter.
+USER_BIAS_RIDGE = 4.0
+USER_FACTOR_RIDGE = 0.17
+#: Prior standard deviations, against which the noise is weighed.
 _ITEM_BIAS_STD = 0.25
 _ITEM_FACTOR_STD = 0.08
 _INITIAL_FACTOR_STD = 0.02
 #: The ridge on items, as a mass: what a few typical users would weigh.
 _BIAS_RIDGE = 0.3
-_FACTOR_RIDGE = 1.0
-_MOMENTUM = 0.6
+_FACTOR_RIDGE = 6.0
+_MOMENTUM = 0.4
+#: The least count of users that is believed, in standard deviations of its noise.
+_CREDIBLE_COUNT = 3
 #: A little under the typical user's root mean squared residual.
 _BIAS_CLIP = 0.45
 _FACTOR_CLIP = 0.3
 
+#: The default number of factors at each reference clarity.
 _DIMS = (1, 1, 1, 1, 2, 4, 12)
-_SHARES = {POPULARITY: 0.12, _MEAN: 0.01, "first-biases": 0.04, _FACTORS: 0.48, "last-biases": 0.35}
+#: The budget goes first to popularity, then to the factors by clarity, then to the rest.
+_LEAST_POPULARITY_SHARE = 0.12
+_FACTOR_SHARES = (0.01, 0.01, 0.05, 0.2, 0.55, 0.65, 0.7)
+_MEAN_SHARE = 0.04
+_BIAS_SHARES = {"first-biases": 0.1, "last-biases": 0.86}
 #: Users × dim² numbers are held while user factors are fitted, so users are taken in groups.
 _USERS_AT_ONCE = 4096
 
@@ -68,6 +76,7 @@ class BiasedSvd(Model):
     """
 
     options_type = SvdOptions
+    options: SvdOptions
 
     def __init__(self, options: Any, context: PublicContext) -> None:
         super().__init__(options, context)
@@ -83,14 +92,17 @@ class BiasedSvd(Model):
 
     def schedule(self) -> Sequence[Query]:
         items, rounds = len(self.context.catalogue), self.options.rounds
+        popularity = max(popularity_share(self.context), _LEAST_POPULARITY_SHARE)
+        factors = (1 - popularity) * by_clarity(self.context, _FACTOR_SHARES)
+        rest = 1 - popularity - factors
         first, last = (
-            Query(name, {_BIASES: (items,)}, _SHARES[name], _BIAS_CLIP, optional=True)
-            for name in ("first-biases", "last-biases")
+            Query(name, {_BIASES: (items,)}, rest * part, _BIAS_CLIP, optional=True)
+            for name, part in _BIAS_SHARES.items()
         )
-        shapes, share = {_FACTORS: (items, self.dim)}, _SHARES[_FACTORS] / rounds
+        shapes, share = {_FACTORS: (items, self.dim)}, factors / rounds
         return [
-            popularity_query(self.context, _SHARES[POPULARITY]),
-            Query(_MEAN, {_MEAN: (2,)}, _SHARES[_MEAN], clip_norm=np.sqrt(2)),
+            popularity_query(self.context, popularity),
+            Query(_MEAN, {_MEAN: (2,)}, rest * _MEAN_SHARE, clip_norm=math.sqrt(2)),
             first,
             *(
                 Query(f"factors-{t}", shapes, share, _FACTOR_CLIP, optional=True, stage=t)
@@ -136,7 +148,8 @@ class BiasedSvd(Model):
             mass = popularity * max(total.max(), noise, _BIAS_RIDGE)
             return {**state, POPULARITY: popularity, _MASS: mass}
         if query.name == _MEAN:
-            mean = total[0] / max(total[1], 1, 3 * noise)
+            # Where noise swamps the count, the mean falls back to the middle of the scale.
+            mean = total[0] / max(total[1], 1, _CREDIBLE_COUNT * noise)
             return {**state, _MEAN: np.clip([mean], -1, 1)}
         mass = state[_MASS]
         if _BIASES in query.shapes:
@@ -176,7 +189,7 @@ def fit_users(
     item_side = _item_side(state)
     size = item_side.shape[1]
     targets = ratings - state[_MEAN] - state[_BIASES][matrix.indices]
-    ridge = np.diag(_RESIDUAL_VARIANCE / np.r_[_USER_BIAS_STD**2, np.ones(size - 1)])
+    ridge = np.diag([USER_BIAS_RIDGE, *[USER_FACTOR_RIDGE] * (size - 1)])
     user_side = with_values(matrix, targets) @ item_side
     products = (item_side[:, :, None] * item_side[:, None, :]).reshape(len(item_side), -1)
     for start in range(0, len(histories), _USERS_AT_ONCE):

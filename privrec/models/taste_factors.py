@@ -16,6 +16,8 @@ from privrec.privacy.queries import Query, Tensors
 
 #: The name of the items × dim tensor.
 ITEM_FACTORS = "item_factors"
+#: The name of each item's estimate of the variance that noise has left in its factors.
+NOISE_VARIANCE = "noise_variance"
 
 #: The plain scorer's penalty on a user's factor, relative to the strongest direction.
 _FOLD_IN_RIDGE = 0.05
@@ -37,6 +39,13 @@ class TasteFactorModel(Model):
         self.dim: int = min(options.dim or default_rank(context), max(items - 1, 1))
         self.shapes = {ITEM_FACTORS: (items, self.dim)}
 
+    @property
+    def variant(self) -> str:
+        """The size and the scorer, for `describe`."""
+        scorer = self.options.scorer
+        label = "textbook" if scorer == "plain" else "stronger than the textbook one"
+        return f"{self.dim} factors, {scorer} scorer ({label})"
+
     @abstractmethod
     def factor_queries(self, share: float) -> Sequence[Query]:
         """The rounds after popularity, which together take this share of the budget."""
@@ -46,7 +55,8 @@ class TasteFactorModel(Model):
         return [popularity_query(self.context, share), *self.factor_queries(1 - share)]
 
     def initial_state(self, rng: np.random.Generator) -> Tensors:
-        return {ITEM_FACTORS: rng.standard_normal(self.shapes[ITEM_FACTORS])}
+        shape = self.shapes[ITEM_FACTORS]
+        return {ITEM_FACTORS: rng.standard_normal(shape), NOISE_VARIANCE: np.zeros(shape[0])}
 
     def broadcast(self, query: Query, state: Tensors) -> Tensors:
         names = () if query.name == POPULARITY else (POPULARITY, ITEM_FACTORS)
@@ -62,7 +72,8 @@ class TasteFactorModel(Model):
         """The finished factors are as long in each direction as users vary along it."""
         space = TasteSpace.of(state, self.context)
         axes, strengths, _ = np.linalg.svd(state[ITEM_FACTORS], full_matrices=False)
-        factors = Factors(space.popularity, axes / space.weights[:, None], strengths)
+        errors = np.sqrt(state[NOISE_VARIANCE] / (np.mean(strengths**2) or 1)) / space.weights
+        factors = Factors(space.popularity, axes / space.weights[:, None], strengths, errors)
         return factor_scorer(
             self.options, self.context, factors, lambda: _FoldInScorer(space, axes, strengths)
         )

@@ -21,18 +21,17 @@ from privrec.privacy.queries import Aggregate, Query, Tensors
 
 _PROTOTYPES = "prototypes"
 #: The default number of prototypes for each direction of taste that the noise leaves room for.
-_PROTOTYPES_PER_RANK = 1.5
+_PROTOTYPES_PER_RANK = 1.2
 #: A user belongs to each prototype by this power of their correlation, if it is positive.
-_MEMBERSHIP_POWER = 4
+_MEMBERSHIP_POWER = 3
 #: The same, for a prototype's say in a prediction.
-_VOTE_POWER = 2
+_VOTE_POWER = 3
 #: The weight of the prototypes beside the average user, for a user who matches them perfectly.
-_TASTE_GAIN = 2.0
+_TASTE_GAIN = 4.0
 #: A prototype that nobody chose stays where it was: it has this many members of its own.
 _INERTIA = 0.1
 #: A correlation this weak is no evidence of anything.
 _NEGLIGIBLE = 1e-3
-_PE = 0.0
 
 
 class UserCfOptions(Options):
@@ -49,6 +48,7 @@ class UserCf(Model):
     """
 
     options_type = UserCfOptions
+    options: UserCfOptions
 
     def __init__(self, options: Any, context: PublicContext) -> None:
         super().__init__(options, context)
@@ -94,15 +94,12 @@ class UserCf(Model):
         sums = space.without_average(aggregate.total[_PROTOTYPES])
         lengths = np.maximum(np.sum(sums * old, axis=0), 0) + _INERTIA
         # Each entry keeps as much of its old value as the noise is large beside its signal.
-        kept = _INERTIA + _KK * aggregate.noise_std**2 / (space.spread[:, None] ** 2 * lengths)
+        kept = _INERTIA + aggregate.noise_std**2 / (space.spread[:, None] ** 2 * lengths)
         centres = (sums + kept * old) / (lengths + kept)
         return {**state, _PROTOTYPES: unit_columns(space.without_average(centres))}
 
     def scorer(self, state: Tensors) -> Scorer:
         return _NeighbourScorer(TasteSpace.of(state, self.context), state[_PROTOTYPES])
-
-
-_KK = 1
 
 
 def correlations(tastes: Vectors, prototypes: np.ndarray) -> np.ndarray:
@@ -125,4 +122,4 @@ class _NeighbourScorer(Scorer):
         votes = closeness**_VOTE_POWER
         votes /= votes.sum(axis=1, keepdims=True) + _NEGLIGIBLE**_VOTE_POWER
         taste = (_TASTE_GAIN * votes * closeness) @ self._prototypes.T
-        return (self._space.average + taste) / self._space.weights * self._space.popularity**_PE
+        return (self._space.average + taste) / self._space.weights

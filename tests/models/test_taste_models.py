@@ -1,0 +1,83 @@
+"""`als`, `user-cf`, and the space of tastes that they work in."""
+
+import numpy as np
+import pytest
+
+from privrec.datasets import synthetic
+from privrec.models import PublicContext
+from privrec.models.reference_trainer import train_centrally, training_rounds
+from privrec.models.registry import build_model
+from privrec.models.taste_space import TasteSpace, orthonormal
+from privrec.models.user_cf import correlations
+
+DATASET = synthetic(users=150, items=30, mean_history=8)
+HISTORIES = DATASET.histories()
+SPACE = TasteSpace.of(
+    {"popularity": np.linspace(0.01, 1, 30)}, PublicContext(DATASET.catalogue, len(HISTORIES))
+)
+
+
+def build(name, noise=0.0, **options):
+    return build_model(name, options, PublicContext(DATASET.catalogue, len(HISTORIES), noise))
+
+
+def dense_tastes(space):
+    rows = HISTORIES.matrix.toarray() * space.weights
+    rows -= np.outer(rows @ space.average, space.average)
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def test_tastes_match_the_dense_version():
+    found = SPACE.tastes(HISTORIES).combine(np.eye(len(HISTORIES))).T
+    np.testing.assert_allclose(found, dense_tastes(SPACE), atol=1e-12)
+
+
+def test_orthonormal_is_the_polar_factor():
+    vectors = np.random.default_rng(0).normal(size=(20, 4))
+    left, _, right = np.linalg.svd(vectors, full_matrices=False)
+    np.testing.assert_allclose(orthonormal(vectors), left @ right, atol=1e-12)
+
+
+def test_an_als_round_is_two_least_squares_fits():
+    model = build("als", dim=4, rounds=2)
+    *_, last = training_rounds(model, HISTORIES)
+    tastes = dense_tastes(TasteSpace.of(last.before, model.context))
+    users = np.linalg.lstsq(last.before["item_factors"], tastes.T)[0].T
+    weights = np.linalg.norm(users, axis=1, keepdims=True) ** -0.5
+    items = np.linalg.lstsq(weights * users, weights * tastes)[0].T
+    np.testing.assert_allclose(last.after["item_factors"], orthonormal(items), atol=1e-4)
+
+
+def test_correlations_are_pearsons():
+    prototypes = np.random.default_rng(0).random((30, 5))
+    expected = np.corrcoef(dense_tastes(SPACE), prototypes.T)[:-5, -5:]
+    np.testing.assert_allclose(correlations(SPACE.tastes(HISTORIES), prototypes), expected)
+
+
+def test_clustering_brings_prototypes_closer_to_users():
+    model = build("user-cf", dim=5)
+    first, *_, last = (done.after for done in training_rounds(model, HISTORIES))
+    tastes = TasteSpace.of(last, model.context).tastes(HISTORIES)
+    before, after = (correlations(tastes, s["prototypes"]).max(axis=1) for s in (first, last))
+    assert after.mean() > 1.2 * before.mean()
+
+
+@pytest.mark.parametrize("name", ["als", "mf", "user-cf", "item-cf", "svd"])
+def test_more_noise_moves_the_budget_to_popularity(name):
+    def share(noise):
+        context = PublicContext(DATASET.catalogue, len(HISTORIES), noise, "user", (1, 5))
+        schedule = build_model(name, {}, context).schedule()
+        assert sum(query.share for query in schedule) == pytest.approx(1)
+        return schedule[0].share
+
+    assert share(0.1) < 0.15 < share(2) < 0.8 < share(100)
+
+
+@pytest.mark.parametrize("name", ["als", "mf"])
+def test_noise_adjustment_acts_only_under_noise(name):
+    def effect(noise):
+        state = train_centrally(build(name, noise), HISTORIES)
+        off, on = (build(name, noise, noise_adjustment=alpha).scorer(state) for alpha in (0, 1))
+        return np.abs(on.scores(HISTORIES) - off.scores(HISTORIES)).max()
+
+    assert effect(0.0) < 1e-6 < effect(0.5)
