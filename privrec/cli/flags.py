@@ -2,14 +2,12 @@
 
 import functools
 import inspect
-import tomllib
 from collections.abc import Callable, Collection
 from typing import Any, Literal, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
 
-from privrec.core.errors import InputError
 from privrec.core.options import Options
 
 Command = Callable[..., None]
@@ -68,17 +66,3 @@ def _flag(settings_type: type[Options], name: str, field: FieldInfo) -> inspect.
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation
     )
-
-
-def parse_assignments(assignments: Collection[str]) -> dict[str, Any]:
-    """`KEY=VALUE` words as a flat dict. A value is read as TOML where it can be, else as text."""
-    values = {}
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not (equals and key.strip()):
-            raise InputError(f"--set {assignment!r} must have the form KEY=VALUE")
-        try:
-            values[key.strip()] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
-            values[key.strip()] = text.strip()
-    return values

@@ -45,3 +45,9 @@ class Options(BaseModel):
             )
             return f"there is no setting {name!r} ({hint})"
         return f"{cls.spell(name)} is {problem['input']!r}: {message[0].lower()}{message[1:]}"
+
+
+class Flags(Options):
+    """Settings that each have a flag of their own."""
+
+    spelling: ClassVar[str] = "--{flag}"

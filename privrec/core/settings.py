@@ -1,15 +1,15 @@
 """Every setting of a run. Each is a flag, a key of a run file and a key of Flower's run config."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from privrec.core.data_settings import DataSettings
 from privrec.core.errors import InputError
-from privrec.core.options import Options
+from privrec.core.options import Flags
 
 DEFAULT_EPSILON = 4.0
 DEFAULT_CLIENTS = 10
@@ -17,7 +17,7 @@ DEFAULT_CLIENTS = 10
 LARGEST_EPSILON = 1e6
 
 
-class ModelSettings(Options):
+class ModelSettings(Flags):
     model: str = Field("subspace", description="A built-in model, or module:Class.")
     rounds: int | None = Field(None, ge=1, description="Rounds of the model's iteration.")
     epochs: int | None = Field(None, ge=1, description="Local steps or passes in each round.")
@@ -26,7 +26,7 @@ class ModelSettings(Options):
     options: dict[str, Any] = Field({}, description="The model's own options.")
 
 
-class PrivacySettings(Options):
+class PrivacySettings(Flags):
     privacy: Literal["none", "client", "secure"] = Field(
         "secure", description="Who adds noise: nobody, each client in full, or each a share."
     )
@@ -51,8 +51,7 @@ class PrivacySettings(Options):
         None,
         ge=1e-6,
         le=1e9,
-        description="Fix each release's noise over its sensitivity; ε follows, and any budget stops "
-        "a client.",
+        description="Fix each release's noise; ε follows, and any budget stops a client.",
     )
     dropouts: int | None = Field(None, ge=0, description="Clients that a secure round may lose.")
     colluders: int | None = Field(
@@ -73,7 +72,7 @@ class PrivacySettings(Options):
         return str(value) if isinstance(value, int | float) else value
 
 
-class FederationSettings(Options):
+class FederationSettings(Flags):
     clients: int | None = Field(
         None, ge=1, description="The number of clients; 10 unless the data or --budgets say."
     )
@@ -93,7 +92,7 @@ class FederationSettings(Options):
     )
 
 
-class EvaluationSettings(Options):
+class EvaluationSettings(Flags):
     top_k: int = Field(10, ge=1, le=10_000, description="The length of each list that is judged.")
     evaluate_on: Literal["test", "valid"] = Field("test", description="Tune on valid only.")
     holdout: float = Field(
@@ -107,7 +106,7 @@ class EvaluationSettings(Options):
     )
 
 
-class EngineSettings(Options):
+class EngineSettings(Flags):
     engine: Literal["local", "ray"] = Field("local", description="Where the clients run.")
     ray_address: str | None = Field(None, description="Attach to this Ray cluster, as host:port.")
     gpus: str = Field(
@@ -133,8 +132,6 @@ class Settings(
     DataSettings,
 ):
     """All that defines a run."""
-
-    spelling: ClassVar[str] = "--{flag}"
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -177,6 +174,20 @@ def merge_values(*layers: Mapping[str, Any]) -> dict[str, Any]:
                 value = merge_values(earlier if isinstance(earlier, dict) else {}, value)
             merged[name] = value
     return merged
+
+
+def parse_assignments(assignments: Collection[str]) -> dict[str, Any]:
+    """`KEY=VALUE` words as a flat dict. A value is read as TOML where it can be, else as text."""
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not (equals and key.strip()):
+            raise InputError(f"--set {assignment!r} must have the form KEY=VALUE")
+        try:
+            values[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            values[key.strip()] = text.strip()
+    return values
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -1,1 +1,22 @@
-"""Grids that carry messages between the server and its clients."""
+"""Grids that carry messages between the server and its clients. Only this package imports Ray."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from flwr.serverapp import Grid
+
+from privrec.client.host import Host
+from privrec.engines.local import LocalGrid
+
+
+@contextmanager
+def open_grid(host: Host) -> Iterator[Grid]:
+    """A grid of the host's clients, on the engine that its settings name."""
+    if host.settings.engine == "local":
+        yield LocalGrid.of(host)
+        return
+    from privrec.engines.ray_grid import RayGrid
+    from privrec.engines.ray_session import ray_session
+
+    with ray_session(host.settings.ray_address), closing(RayGrid(host)) as grid:
+        yield grid

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from privrec.core.plugins import load_class
+from privrec.core.settings import ModelSettings
 from privrec.models.contract import Model, PublicContext
 
 BUILT_IN = {
@@ -19,11 +20,20 @@ BUILT_IN = {
     "ease": "privrec.models.ease:Ease",
     "random": "privrec.models.random_scores:RandomScores",
 }
+#: Options that many models have, and that have flags of their own.
+SHARED_OPTIONS = ("rounds", "epochs", "dim", "batch_size")
 
 
 def model_class(name: str) -> type[Model]:
     """The class behind a built-in name or a `module:Class` path."""
     return load_class(name, Model, BUILT_IN, "--model")  # type: ignore[type-abstract]
+
+
+def model_options(settings: ModelSettings) -> dict[str, Any]:
+    """The model's own options, with those flags that it has a use for."""
+    known = model_class(settings.model).options_type.model_fields
+    flags = {name: getattr(settings, name) for name in SHARED_OPTIONS if name in known}
+    return {**settings.options, **{name: v for name, v in flags.items() if v is not None}}
 
 
 def build_model(name: str, options: Mapping[str, Any], context: PublicContext) -> Model:

@@ -67,7 +67,7 @@ def client_budgets(
         raise InputError(f"--budgets {settings.budgets} needs a line for client {missing[0]!r}")
     if unknown := sorted(set(budgets) - set(names)):
         raise InputError(
-            f"--budgets {settings.budgets} names {unknown[0]!r}, which is no client: remove the line"
+            f"--budgets {settings.budgets} names {unknown[0]!r}, no client: remove that line"
         )
     return [budgets[name] for name in names]
 

@@ -38,9 +38,10 @@ class Ledger:
         """Record a release durably, before it is made. Returns how often it was charged before."""
         with self._up_to_date() as file:
             if not fits_budget([*self._events, event], self.epsilon, self.delta):
+                spent = epsilon_spent(self._events, self.delta)
                 raise BudgetExceededError(
                     f"release {release!r} would take this client past its budget of "
-                    f"ε = {self.epsilon:g}; it has spent {epsilon_spent(self._events, self.delta):.4g}"
+                    f"ε = {self.epsilon:g}; it has spent {spent:.4g}"
                 )
             if file is not None:
                 self._append(file, {"release": release, **event.to_json()})
@@ -56,7 +57,7 @@ class Ledger:
         if not self._bytes_read:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
-        with open(descriptor, "r+b") as file:
+        with os.fdopen(descriptor, "r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             self._read_new_lines(file, self.path)
             yield file

@@ -34,6 +34,10 @@ class Terms:
         multiplier = self.noise_scale / (self.weight * query.sensitivity(unit))
         return Event(query.noise, multiplier, picks=query.picks)
 
+    def entry_limit(self, query: Query, users: int) -> float:
+        """A public bound on each entry that this client sends, but for a chance of e^-64."""
+        return self.weight * max(1, users * query.clip_norm) + 64 * self.noise_scale
+
     def own_noise_std(self, query: Query) -> float:
         """The standard deviation of the noise that this client adds to each entry."""
         if query.noise == "exponential":

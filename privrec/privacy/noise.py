@@ -14,7 +14,8 @@ class SecretStreams:
     """Gives each release its own AES-CTR stream.
 
     Keys come from the operating system. With `repeatable`, they are instead a hash of it and of
-    the release's name, so that a simulation can be run again; whoever knows it can remove the noise.
+    the release's name, so that a simulation can be run again. Whoever knows it can then remove
+    the noise.
     """
 
     def __init__(self, repeatable: bytes | None = None) -> None:

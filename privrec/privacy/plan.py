@@ -77,6 +77,23 @@ class PrivacyPlan:
     clients: tuple[ClientProfile, ...]
     rounds: tuple[RoundPlan, ...]
 
+    @property
+    def users(self) -> int:
+        return sum(client.users for client in self.clients)
+
+    def scale_and_noise(self, round_: RoundPlan, included: Sequence[int]) -> tuple[float, float]:
+        """The factor that turns these clients' weighted sum into an estimate for all users, and
+        the standard deviation of the noise in that estimate."""
+        covered = variance = 0.0
+        for client in included:
+            weight = round_.weights[client]
+            covered += weight * (1 if self.unit == "client" else self.clients[client].users)
+            if terms := round_.terms.get(client):
+                # What the client did not weight itself, the server does, noise and all.
+                variance += (terms.own_noise_std(round_.query) * weight / terms.weight) ** 2
+        scale = self.users / covered
+        return scale, scale * math.sqrt(variance)
+
 
 def whole_run_multiplier(settings: PrivacySettings, epsilon: float) -> float:
     """The multiplier at which one Gaussian release spends all of a client's budget."""

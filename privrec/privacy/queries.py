@@ -56,6 +56,10 @@ class Query:
     def size(self) -> int:
         return sum(math.prod(shape) for shape in self.shapes.values())
 
+    @property
+    def may_be_skipped(self) -> bool:
+        return self.step or self.optional
+
     def sensitivity(self, unit: Unit) -> float:
         """How far the presence of one unit can move the sum."""
         if unit != "interaction":

@@ -1,0 +1,3 @@
+from privrec.cli.main import main
+
+main()

@@ -1,0 +1,49 @@
+"""The `privrec` command. Heavy libraries are imported inside the commands that need them."""
+
+import logging
+import sys
+
+import typer
+
+from privrec import __version__
+from privrec.cli import budget, data, recommend, run, study
+from privrec.cli.output import complain
+from privrec.core.errors import InputError, PrivrecError
+
+app = typer.Typer(
+    help="Train recommenders federated under differential privacy, and attack them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(run.run)
+app.command()(recommend.recommend)
+app.command()(study.study)
+app.command()(budget.budget)
+app.add_typer(data.app, name="data")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"privrec {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    logger = logging.getLogger("privrec")
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler())
+
+
+def main() -> None:
+    """Exit 2 for a mistake in the input, and 1 for a run that failed."""
+    try:
+        app()
+    except (PrivrecError, OSError, MemoryError) as error:
+        complain(str(error) or type(error).__name__)
+        sys.exit(2 if isinstance(error, InputError) else 1)

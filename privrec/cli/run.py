@@ -1,0 +1,49 @@
+"""`privrec run`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from privrec.cli.flags import with_settings
+from privrec.cli.output import print_json, progress_bar
+from privrec.core.settings import Settings, merge_values, parse_assignments, read_toml
+
+RunFile = Annotated[
+    Path | None, typer.Argument(metavar="[RUN.toml]", help="Settings; flags override them.")
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Any setting, or a model's options.NAME."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def gather_settings(
+    file: Path | None, values: dict[str, Any], assignments: list[str] | None
+) -> Settings:
+    """The run file, then the flags, then `--set`, each over the one before."""
+    from_file = {} if file is None else read_toml(file)
+    return Settings(**merge_values(from_file, values, parse_assignments(assignments or [])))
+
+
+@with_settings(Settings, skip=("options",))
+def run(
+    values: dict[str, Any],
+    file: RunFile = None,
+    assignments: Assignments = None,
+    out: Annotated[Path | None, typer.Option(help="The run's folder; else new, in runs/.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a run in --out.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train a model, evaluate it, and write its release and privacy statement."""
+    settings = gather_settings(file, values, assignments)
+    from privrec.studies import single
+    from privrec.studies.summary import summarise
+
+    with progress_bar("Rounds") as progress:
+        finished = single.run(settings, out=out, overwrite=overwrite, progress=progress)
+    if as_json:
+        print_json(finished.result)
+    else:
+        print("\n".join(summarise(finished)))

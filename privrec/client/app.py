@@ -1,0 +1,114 @@
+"""The ClientApp: Flower messages in and out of a `Client`."""
+
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from privrec.client.client import Client
+from privrec.client.devices import Placement
+from privrec.core.errors import BudgetExceededError
+from privrec.core.messages import (
+    BUDGET_REFUSED,
+    CLIENT_FAILED,
+    RoundConfig,
+    from_record,
+    to_record,
+)
+from privrec.privacy.mechanism import Terms
+from privrec.privacy.secure_sum import respond
+
+logger = logging.getLogger(__name__)
+
+#: Finds the client that a node stands for, and its place.
+Locate = Callable[[Context], tuple[Client, Placement]]
+Handler = Callable[[Client, Placement, RecordDict, Context], RecordDict]
+_SECURE_STATE = "secure-sum"
+
+
+def client_app(locate: Locate) -> ClientApp:
+    app = ClientApp()
+    logged: set[type[Exception]] = set()
+
+    def serve(handler: Handler) -> Callable[[Message, Context], Message]:
+        def answer(message: Message, context: Context) -> Message:
+            client, placement = locate(context)
+            try:
+                return Message(
+                    handler(client, placement, message.content, context), reply_to=message
+                )
+            except BudgetExceededError as refusal:
+                return Message(Error(BUDGET_REFUSED, str(refusal)), reply_to=message)
+            except Exception as error:
+                # The text of an error may quote private data, so it stays in the client's log.
+                if type(error) not in logged:
+                    logged.add(type(error))
+                    logger.error("client %d failed: %r", client.index, error, exc_info=True)
+                reason = f"it raised {type(error).__name__}; its own log has the details"
+                return Message(Error(CLIENT_FAILED, reason), reply_to=message)
+
+        return answer
+
+    app.query("profile")(serve(_profile))
+    app.query("items")(serve(_choose_items))
+    app.train()(serve(_train))
+    app.train("secure")(serve(_train_secure))
+    return app
+
+
+def _profile(client: Client, _place: Placement, _request: RecordDict, node: Context) -> RecordDict:
+    profile = {
+        "partition-id": client.index,
+        "num-partitions": int(node.node_config["num-partitions"]),
+        "num-examples": client.profile.users,
+        "epsilon": client.profile.epsilon,
+    }
+    return RecordDict({"metrics": MetricRecord(dict(profile))})
+
+
+def _choose_items(client: Client, *_: Any) -> RecordDict:
+    return RecordDict({"config": ConfigRecord({"item-ids": json.dumps(client.choose_items())})})
+
+
+def _train(client: Client, placement: Placement, request: RecordDict, _node: Context) -> RecordDict:
+    if client.settings.privacy == "secure" and client.settings.masks:
+        raise PermissionError("a share of the noise protects nobody without masks")
+    reply = RecordDict()
+    reply["arrays"] = to_record({"update": _update(client, placement, request, reply)})
+    return reply
+
+
+def _train_secure(
+    client: Client, placement: Placement, request: RecordDict, node: Context
+) -> RecordDict:
+    config, reply = RoundConfig.from_record(request["config"]), RecordDict()
+    payload: dict[str, Any] = dict(request["secure"])
+    saved: Any = node.state.get(_SECURE_STATE, ConfigRecord()).get("state")
+    answer, state = respond(
+        payload.pop("stage"),
+        client.index,
+        client.topology(config),
+        config.query,
+        payload,
+        saved,
+        lambda: _update(client, placement, request, reply),
+    )
+    node.state[_SECURE_STATE] = ConfigRecord({} if state is None else {"state": state})
+    reply["secure"] = ConfigRecord(dict(answer))
+    return reply
+
+
+def _update(
+    client: Client, placement: Placement, request: RecordDict, reply: RecordDict
+) -> np.ndarray:
+    """The client's update. The device that it used is noted in `reply`."""
+    config = RoundConfig.from_record(request["config"])
+    device, name = placement.device(client.host.job(config).model.uses_device)
+    reply["config"] = ConfigRecord({"device": name, "gpu": placement.gpu})
+    asked: Any = request.config_records.get("terms")
+    terms = None if asked is None else Terms(asked["scale"], asked["weight"])
+    return client.update(config, from_record(request.array_records["arrays"]), terms, device)

@@ -1,0 +1,101 @@
+"""One client. Whatever leaves it has been clipped, charged and noised here."""
+
+import hashlib
+import json
+
+import numpy as np
+
+from privrec.client.host import Host, Job
+from privrec.core.messages import RoundConfig
+from privrec.core.seeds import public_rng
+from privrec.core.settings import EngineSettings, Settings
+from privrec.datasets.types import Histories
+from privrec.privacy.clipping import clip_whole, sum_users
+from privrec.privacy.item_selection import select_items
+from privrec.privacy.ledger import Ledger
+from privrec.privacy.mechanism import Terms, release
+from privrec.privacy.noise import SecretStreams, pick_top
+from privrec.privacy.plan import Allowance, ClientProfile, selection_event
+from privrec.privacy.queries import Query, Tensors
+from privrec.privacy.secure_sum import FixedPoint, Topology
+
+# These change where or how a run happens, not what it computes. The shard stands for its files.
+_NOT_IN_SEEDED_KEY = {*EngineSettings.model_fields, "masks", "data", "items", "budgets", "top_k"}
+
+
+class Client:
+    """The mechanism, the unit and the budget are the client's own: no request changes them."""
+
+    def __init__(self, index: int, host: Host) -> None:
+        self.index, self.host, self.settings = index, host, host.settings
+        shard, folder = host.shards[index], host.ledger_folder
+        self.histories = shard.histories
+        self.profile = ClientProfile(len(shard.histories), shard.epsilon)
+        path = None if folder is None else folder / f"client-{index}.jsonl"
+        self.ledger = Ledger(path, shard.epsilon, self.settings.delta, self.settings.unit)
+        self.streams = SecretStreams(
+            _seeded_key(self.settings, index, shard.histories, shard.epsilon)
+        )
+
+    def choose_items(self) -> list[str]:
+        if not self.settings.private_items:
+            raise ValueError("this client was not set up to choose items")
+        event = selection_event(self.settings, self.profile)
+        chosen = select_items(self.histories, event, self.ledger, self.streams)
+        return sorted(self.host.catalogue.item_ids[index] for index in chosen)
+
+    def topology(self, config: RoundConfig) -> Topology:
+        """A secure round's shape, from this client's own allowance for dropouts and colluders."""
+        allowance = Allowance.for_round(self.settings, len(config.clients))
+        return Topology(config.clients, allowance.dropouts, allowance.colluders)
+
+    def update(
+        self, config: RoundConfig, state: Tensors, terms: Terms | None, device: str
+    ) -> np.ndarray:
+        """The flat update: float32, or in fixed point for a secure sum."""
+        settings, job = self.settings, self.host.job(config)
+        query = job.queries[config.query]
+        total = self._sum(job, query, state, device, config.server_round)
+        if settings.privacy == "none":
+            exact = pick_top(total, query.picks) if query.noise == "exponential" else total
+            return exact.astype(np.float32)
+        if terms is None:
+            raise ValueError("a private client sends nothing without noise")
+        shares = 1
+        if settings.privacy == "secure":
+            count = len(config.clients)
+            shares = Allowance.for_round(settings, count).shares(count)
+        terms = Terms(terms.noise_scale, terms.weight, shares)
+        noised = release(query, total, terms, settings.unit, self.ledger, self.streams)
+        if settings.privacy == "client":
+            return noised.astype(np.float32)
+        return FixedPoint(config.bound).encode(noised, terms.entry_limit(query, self.profile.users))
+
+    def _sum(self, job: Job, query: Query, state: Tensors, device: str, round_: int) -> np.ndarray:
+        histories, clip = self.histories, self.settings.privacy != "none"
+        if job.item_index is not None:
+            histories = histories.take_items(job.item_index)
+        present = histories.counts > 0
+        if self.settings.unit != "client":
+            contributions = job.model.contributions(query, state, histories, device)
+            return sum_users(query, contributions, present, clip=clip)
+        if not present.any():  # the neighbouring data set, which must add nothing
+            return np.zeros(query.size)
+        rng = public_rng(self.settings.seed_of_public_choices, "batches", self.index, round_)
+        whole = query.flatten(job.model.client_update(query, state, histories, device, rng))
+        return clip_whole(query, whole) if clip else whole
+
+
+def _seeded_key(
+    settings: Settings, index: int, histories: Histories, epsilon: float
+) -> bytes | None:
+    """For `--seed`: any other settings or data give other noise, so two runs cannot cancel it."""
+    if settings.seed is None:
+        return None
+    described = [settings.model_dump(exclude=_NOT_IN_SEEDED_KEY), index, epsilon]
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
+    for part in (histories.matrix.indptr, histories.matrix.indices):
+        digest.update(part.astype("<i8").tobytes())
+    if histories.ratings is not None:
+        digest.update(histories.ratings.astype("<f8").tobytes())
+    return digest.digest()

@@ -1,0 +1,63 @@
+"""The clients that one process serves, and what they share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from privrec.core.messages import RoundConfig
+from privrec.core.settings import Settings
+from privrec.datasets.types import Catalogue, Histories
+from privrec.models.contract import Model, PublicContext
+from privrec.models.registry import build_model, model_options
+from privrec.privacy.queries import Query
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One client's users, and its owner's budget."""
+
+    histories: Histories
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Job:
+    """The model that the server asked for, built from the client's own settings."""
+
+    model: Model
+    queries: Mapping[str, Query]
+    #: The columns of a privately chosen catalogue, or None for all.
+    item_index: np.ndarray | None
+
+
+@dataclass
+class Host:
+    settings: Settings
+    catalogue: Catalogue
+    rating_scale: tuple[float, float] | None
+    shards: Mapping[int, Shard]
+    #: None keeps ledgers in memory, for a model that is thrown away.
+    ledger_folder: Path | None
+
+    def __post_init__(self) -> None:
+        self._job: tuple[object, Job] | None = None
+
+    def job(self, config: RoundConfig) -> Job:
+        key = (config.users, config.noise, config.item_ids)
+        if self._job is None or self._job[0] != key:
+            self._job = key, self._build_job(config)
+        return self._job[1]
+
+    def _build_job(self, config: RoundConfig) -> Job:
+        settings, catalogue, item_index = self.settings, self.catalogue, None
+        if config.item_ids is not None:
+            position = {item_id: index for index, item_id in enumerate(catalogue.item_ids)}
+            item_index = np.array([position[item_id] for item_id in config.item_ids])
+            catalogue = catalogue.take(item_index)
+        context = PublicContext(
+            catalogue, config.users, config.noise, settings.unit, self.rating_scale
+        )
+        model = build_model(settings.model, model_options(settings), context)
+        return Job(model, {query.name: query for query in model.schedule()}, item_index)

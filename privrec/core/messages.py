@@ -1,0 +1,96 @@
+"""The Flower messages that pass between privrec's server and its clients.
+
+| Type            | Request                                   | Reply                      |
+|-----------------|-------------------------------------------|----------------------------|
+| `query.profile` |                                           | `metrics`: public profile  |
+| `query.items`   |                                           | `config`: chosen item ids  |
+| `train`         | `arrays`: the state; `config`; `terms`    | `arrays`: update; `config` |
+| `train.secure`  | `config`; `secure`; for the input stage,  | `secure`; `config`         |
+|                 | `arrays` and `terms` too                  |                            |
+"""
+
+import io
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord
+
+PROFILE = "query.profile"
+CHOOSE_ITEMS = "query.items"
+TRAIN = "train"
+TRAIN_SECURE = "train.secure"
+
+#: The code of an error reply from a client whose ledger refused, and so was not charged.
+BUDGET_REFUSED = 100
+#: Flower's code for a client that raised.
+CLIENT_FAILED = 2
+
+_NUMPY_FORMAT = "numpy.ndarray"
+
+
+@dataclass(frozen=True)
+class RoundConfig:
+    """What all of a round's clients are told, besides the state."""
+
+    server_round: int
+    query: str
+    #: `PublicContext.users` and `.noise`, from which a client builds the same model.
+    users: int
+    noise: float
+    #: The catalogue, where it was chosen privately.
+    item_ids: tuple[str, ...] | None = None
+    #: In a secure round: its clients, and the bound of the fixed-point encoding.
+    clients: tuple[int, ...] = ()
+    bound: float = 0.0
+
+    def to_record(self) -> ConfigRecord:
+        return ConfigRecord({"server-round": self.server_round, "round": json.dumps(asdict(self))})
+
+    @staticmethod
+    def from_record(record: Mapping[str, Any]) -> "RoundConfig":
+        return _parse_round(record["round"])
+
+
+@lru_cache(maxsize=1)  # a process serves many clients in the same round
+def _parse_round(text: str) -> RoundConfig:
+    fields: dict[str, Any] = json.loads(text)
+    fields.update({name: tuple(v) for name, v in fields.items() if isinstance(v, list)})
+    return RoundConfig(**fields)
+
+
+def to_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
+    """Flower's own encoding, without building the same header again for every client."""
+    arrays = {}
+    for name, tensor in tensors.items():
+        values = np.asarray(tensor, order="C")
+        dtype = str(values.dtype)
+        data = b"".join((_header(dtype, values.shape), values.reshape(-1).view(np.uint8).data))
+        arrays[name] = Array(dtype, values.shape, _NUMPY_FORMAT, data)
+    return ArrayRecord(arrays)
+
+
+def from_record(record: ArrayRecord) -> dict[str, np.ndarray]:
+    """The record's arrays. Where it can be done they are read-only views, not copies."""
+    tensors = {}
+    for name, array in record.items():
+        shape = tuple(array.shape)
+        header = _header(array.dtype, shape)
+        if array.stype == _NUMPY_FORMAT and array.data.startswith(header):
+            tensors[name] = np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(
+                shape
+            )
+        else:
+            tensors[name] = array.numpy()
+    return tensors
+
+
+@lru_cache(maxsize=256)
+def _header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    buffer = io.BytesIO()
+    description = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(buffer, description)
+    return buffer.getvalue()

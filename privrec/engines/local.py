@@ -1,0 +1,45 @@
+"""The in-process engine."""
+
+from collections.abc import Iterable
+
+from flwr.app import Message
+
+from privrec.client.devices import Placement
+from privrec.client.host import Host
+from privrec.engines.base import DirectGrid, Nodes
+from privrec.engines.placement import pin_clients
+from privrec.models.registry import model_class
+
+
+class LocalGrid(DirectGrid):
+    """Calls the ClientApp for each message in turn."""
+
+    #: Nothing runs in parallel here, so one reply at a time is the fastest and the smallest.
+    wave_bytes = 0
+
+    def __init__(self, nodes: Nodes, clients: int) -> None:
+        super().__init__(clients)
+        self._nodes = nodes
+
+    @classmethod
+    def of(cls, host: Host) -> "LocalGrid":
+        settings, clients = host.settings, len(host.shards)
+        # Counting GPUs imports torch, which a model that does not use it should not wait for.
+        is_idle = settings.gpus == "auto" and not model_class(settings.model).uses_device
+        pins = pin_clients("none" if is_idle else settings.gpus, clients, _count_gpus)
+        placements = {
+            client: Placement() if gpu is None else Placement(str(gpu), gpu)
+            for client, gpu in enumerate(pins)
+        }
+        return cls(Nodes.of(host, placements, clients), clients)
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> list[Message]:
+        return [self._nodes.answer(message) for message in messages]
+
+
+def _count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()

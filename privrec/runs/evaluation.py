@@ -1,0 +1,85 @@
+"""Judging a model on held-back interactions. Only a simulation can do this: it reads raw data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from privrec.core.errors import RunError
+from privrec.datasets.types import Catalogue, Histories
+from privrec.metrics.accuracy import accuracy_by_user, diversity_by_user
+from privrec.metrics.ranking import NO_ITEM, top_k
+from privrec.models.contract import Scorer
+from privrec.runs.federation import Federation
+
+_SCORES_AT_ONCE = 2**21
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    #: Users × k positions in the data set's catalogue, best first.
+    lists: np.ndarray
+    #: None where a metric is not defined.
+    metrics: dict[str, float | None]
+    users: int
+
+
+def evaluate(federation: Federation, scorer: Scorer, known: Catalogue) -> Evaluation:
+    """Rank, for each user, every item that the model knows and the user has not seen."""
+    settings, split, catalogue = federation.settings, federation.split, federation.dataset.catalogue
+    k, history = settings.top_k, split.train
+    truth, seen = split.valid, history.matrix
+    if settings.evaluate_on == "test":
+        truth, seen = split.test, seen + split.valid.matrix
+    rated, columns = truth, np.arange(len(catalogue))
+    if known.item_ids != catalogue.item_ids:  # a private choice of items: the rest count as misses
+        position = {item_id: index for index, item_id in enumerate(catalogue.item_ids)}
+        columns = np.array([position[item_id] for item_id in known.item_ids])
+        history, rated, seen = (
+            history.take_items(columns),
+            truth.take_items(columns),
+            seen[:, columns],
+        )
+
+    lists, errors = _rank(scorer, history, seen, rated, k)
+    lists = np.where(lists == NO_ITEM, NO_ITEM, columns[lists])
+    judged = np.flatnonzero(truth.counts)
+    by_user = accuracy_by_user(lists[judged], truth.matrix[judged])
+    features = catalogue.categories if catalogue.categories.nnz else catalogue.tags
+    by_user["ds"] = diversity_by_user(lists[judged], features)
+    metrics = {f"{name}@{k}": _mean(values) for name, values in by_user.items()}
+    if len(errors):
+        metrics |= {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": _mean(np.abs(errors))}
+    return Evaluation(lists, metrics, len(judged))
+
+
+def checked_scores(scorer: Scorer, histories: Histories) -> np.ndarray:
+    scores = scorer.scores(histories)
+    if scores.shape != histories.matrix.shape or not np.isfinite(scores).all():
+        raise RunError(
+            "the model's scores are not finite, or not users × items. If training diverged, "
+            "lower --server-rate"
+        )
+    return scores
+
+
+def _rank(
+    scorer: Scorer, history: Histories, seen: sparse.csr_array, rated: Histories, k: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each user's list, and the error of each predicted rating."""
+    lists, errors = [], [np.empty(0)]
+    batch_size = max(1, _SCORES_AT_ONCE // history.matrix.shape[1])
+    for start in range(0, len(history), batch_size):
+        users = slice(start, start + batch_size)
+        batch = history.take(users)
+        lists.append(top_k(checked_scores(scorer, batch), seen[users], k))
+        if rated.ratings is not None and (predicted := scorer.ratings(batch)) is not None:
+            actual = rated.take(users)
+            rows = np.repeat(np.arange(len(actual)), actual.counts)
+            errors.append(predicted[rows, actual.matrix.indices] - actual.ratings)
+    return np.concatenate(lists), np.concatenate(errors)
+
+
+def _mean(values: np.ndarray) -> float | None:
+    defined = values[~np.isnan(values)]
+    return float(defined.mean()) if len(defined) else None

@@ -1,0 +1,71 @@
+"""A simulated federation: the data, split and dealt out to clients with budgets."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from privrec.core.errors import InputError
+from privrec.core.seeds import public_rng
+from privrec.core.settings import DEFAULT_CLIENTS, Settings
+from privrec.datasets import Dataset, Split, load_dataset, shard_users, split_dataset
+from privrec.privacy.budgets import client_budgets, read_budgets
+from privrec.privacy.plan import ClientProfile
+
+
+@dataclass(frozen=True)
+class Federation:
+    #: With `clients` filled in.
+    settings: Settings
+    dataset: Dataset
+    split: Split
+    #: Each client's users. Those in no shard are held out.
+    shards: list[np.ndarray]
+    client_names: list[str]
+    budgets: list[float]
+
+    @property
+    def profiles(self) -> list[ClientProfile]:
+        return [ClientProfile(len(u), e) for u, e in zip(self.shards, self.budgets, strict=True)]
+
+    @property
+    def client_of_user(self) -> np.ndarray:
+        """Each user's client, or -1 for one who is held out."""
+        clients = np.full(len(self.dataset.user_ids), -1)
+        for client, users in enumerate(self.shards):
+            clients[users] = client
+        return clients
+
+
+def federate(settings: Settings, dataset: Dataset | None = None) -> Federation:
+    """Read the data, unless it is given, and lay out the federation. It is all deterministic."""
+    listed = None
+    if settings.budgets is not None and settings.privacy != "none":
+        listed = len(read_budgets(settings.budgets))
+    if dataset is None:
+        dataset = load_dataset(settings)
+    seed = settings.seed_of_public_choices
+    split = split_dataset(dataset, settings, seed)
+    if not getattr(split, settings.evaluate_on).matrix.nnz:
+        raise InputError(
+            f"no user has enough history to leave an item in the {settings.evaluate_on} part: "
+            "give more interactions for each user, or another --split"
+        )
+    members = _members(len(dataset.user_ids), settings.holdout, seed)
+    if settings.clients is None:
+        named = len(dataset.client_names or ())
+        one_each = listed if listed and listed > 1 else min(DEFAULT_CLIENTS, len(members))
+        settings = settings.replace(clients=named or one_each)
+    clients = settings.clients or 1
+    shards = shard_users(dataset, split.train, members, clients, settings, seed)
+    names = list(dataset.client_names or map(str, range(clients)))
+    budgets = client_budgets(settings, names, [len(users) for users in shards])
+    return Federation(settings, dataset, split, shards, names, budgets)
+
+
+def _members(users: int, holdout: float, seed: int) -> np.ndarray:
+    held_out = round(holdout * users)
+    if holdout and not 0 < held_out < users:
+        raise InputError(
+            f"--holdout {holdout:g} of {users} users leaves one side empty: move it towards 0.5"
+        )
+    return np.sort(public_rng(seed, "holdout").permutation(users)[held_out:])

@@ -1,0 +1,110 @@
+"""The owner-only tables in a run's `private/` folder. They hold raw data."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from scipy import sparse
+
+from privrec.core.errors import InputError
+from privrec.core.files import damaged
+from privrec.core.settings import Settings
+from privrec.datasets.types import PART_NAMES, Dataset, Histories, Split
+from privrec.metrics.ranking import NO_ITEM
+from privrec.runs.federation import Federation
+from privrec.runs.release import Release
+
+_SPLIT, _USERS, _RECOMMENDATIONS = "split.parquet", "users.parquet", "recommendations.parquet"
+
+
+def write_private(folder: Path, federation: Federation, lists: np.ndarray) -> None:
+    dataset = federation.dataset
+    users, items = pa.array(dataset.user_ids), pa.array(dataset.catalogue.item_ids)
+    count = len(dataset.user_index)
+    listed_user, position = np.nonzero(lists != NO_ITEM)
+    tables = {
+        _SPLIT: {
+            "user_id": users.take(dataset.user_index),
+            "item_id": items.take(dataset.item_index),
+            "rating": pa.nulls(count, pa.float64()) if dataset.ratings is None else dataset.ratings,
+            "part": pa.array(PART_NAMES).take(federation.split.part),
+        },
+        _USERS: {"user_id": users, "client": federation.client_of_user},
+        _RECOMMENDATIONS: {
+            "user_id": users.take(listed_user),
+            "item_id": items.take(lists[listed_user, position]),
+            "rank": position + 1,
+        },
+    }
+    for name, columns in tables.items():
+        (folder / name).touch(mode=0o600)
+        pq.write_table(pa.table(columns), folder / name)
+
+
+def read_history(
+    folder: Path, release: Release, user_id: str, seen_parts: Collection[str]
+) -> tuple[Histories, sparse.csr_array]:
+    """One user's training history, and the items that must not be recommended to them."""
+    rows = _read(folder / _SPLIT, filters=[("user_id", "==", user_id)])
+    if not len(rows):
+        raise InputError(
+            f"this run has no user {user_id!r}: give the id as it is in the data. "
+            "For a new or filtered-out user, use --liked"
+        )
+    dataset, part = _as_dataset(rows, (user_id,), release)
+    is_seen = np.isin(part, [PART_NAMES.index(name) for name in seen_parts])
+    return dataset.histories(part == 0), dataset.histories(is_seen).matrix
+
+
+def read_federation(
+    folder: Path, release: Release, settings: Settings, result: dict[str, Any]
+) -> Federation:
+    users = _read(folder / _USERS)
+    user_ids, client_of_user = tuple(users["user_id"].to_pylist()), users["client"].to_numpy()
+    names = [client["name"] for client in result["clients"]]
+    dataset, part = _as_dataset(
+        _read(folder / _SPLIT),
+        user_ids,
+        release,
+        name=result["dataset"]["name"],
+        synthetic=result["dataset"]["synthetic"],
+    )
+    split = Split(part, *(dataset.histories(part == index) for index in range(len(PART_NAMES))))
+    shards = [np.flatnonzero(client_of_user == client) for client in range(len(names))]
+    stated = result["privacy"].get("clients", [{"budget": None}] * len(names))
+    budgets = [client["budget"] or np.inf for client in stated]
+    return Federation(settings, dataset, split, shards, names, budgets)
+
+
+def _as_dataset(
+    rows: pa.Table, user_ids: tuple[str, ...], release: Release, name: str = "", **flags: Any
+) -> tuple[Dataset, np.ndarray]:
+    """The rows whose items the release knows, and the part of each."""
+    catalogue, scale = release.catalogue, release.model.context.rating_scale
+    rows = rows.filter(pc.is_in(rows["item_id"], pa.array(catalogue.item_ids)))
+
+    def positions(column: str, values: Collection[str]) -> np.ndarray:
+        return pc.index_in(rows[column], pa.array(values)).to_numpy()
+
+    dataset = Dataset(
+        name,
+        user_ids,
+        catalogue,
+        positions("user_id", user_ids),
+        positions("item_id", catalogue.item_ids),
+        None if scale is None else rows["rating"].to_numpy(),
+        rating_scale=scale,
+        **flags,
+    )
+    return dataset, positions("part", PART_NAMES).astype(np.int8)
+
+
+def _read(path: Path, **options: Any) -> pa.Table:
+    try:
+        return pq.read_table(path, **options)
+    except (OSError, pa.ArrowException) as error:
+        raise damaged(path, type(error).__name__) from None

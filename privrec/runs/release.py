@@ -1,0 +1,150 @@
+"""The public model: what `release/` holds, and recommending from it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+from scipy import sparse
+
+from privrec.core.errors import InputError
+from privrec.core.files import damaged, read_json, write_atomically, write_json
+from privrec.datasets.types import Catalogue, Histories
+from privrec.metrics.ranking import NO_ITEM, top_k
+from privrec.models.contract import Model, PublicContext, Scorer
+from privrec.models.registry import build_model
+from privrec.privacy.queries import Tensors
+from privrec.runs.evaluation import checked_scores
+
+RELEASE_FORMAT = 1
+_STATE = "state/"
+_TEXTS = ("item_ids", "titles", "category_names", "tag_names", "number_names")
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    rank: int
+    item_id: str
+    title: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Release:
+    """A trained model with its privacy statement. It holds nothing about any one user."""
+
+    model_name: str
+    model: Model
+    state: Tensors
+    privacy: dict[str, Any]
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self.model.context.catalogue
+
+    @cached_property
+    def scorer(self) -> Scorer:
+        return self.model.scorer(self.state)
+
+    @cached_property
+    def item_positions(self) -> dict[str, int]:
+        return {item_id: index for index, item_id in enumerate(self.catalogue.item_ids)}
+
+    def recommend(self, liked: Iterable[str], k: int = 10) -> list[Recommendation]:
+        """The best k other items for someone who liked these, as if with the highest rating."""
+        item_ids = list(dict.fromkeys([liked] if isinstance(liked, str) else map(str, liked)))
+        if unknown := [item_id for item_id in item_ids if item_id not in self.item_positions]:
+            raise InputError(
+                f"the release has no item {', '.join(map(repr, unknown))}: give ids as they are in "
+                f"the data, such as {self.catalogue.item_ids[0]!r}. Filtered items are left out"
+            )
+        items = np.array([self.item_positions[item_id] for item_id in item_ids], dtype=int)
+        scale = self.model.context.rating_scale
+        ratings = None if scale is None else np.full(len(items), scale[1])
+        history = Histories.from_pairs(0 * items, items, (1, len(self.catalogue)), ratings)
+        return self.recommend_from(history, history.matrix, k)
+
+    def recommend_from(
+        self, history: Histories, seen: sparse.csr_array, k: int
+    ) -> list[Recommendation]:
+        if k < 1:
+            raise InputError(f"-k is {k}: ask for at least one item")
+        catalogue, scores = self.catalogue, checked_scores(self.scorer, history)
+        return [
+            Recommendation(rank, catalogue.item_ids[i], catalogue.titles[i], float(scores[0, i]))
+            for rank, i in enumerate(top_k(scores, seen, min(k, len(catalogue)))[0], 1)
+            if i != NO_ITEM
+        ]
+
+    def save(self, folder: Path) -> None:
+        context, catalogue = self.model.context, self.catalogue
+        tensors = {_STATE + name: tensor for name, tensor in self.state.items()}
+        tensors["numbers"] = catalogue.numbers
+        for name, matrix in (("categories", catalogue.categories), ("tags", catalogue.tags)):
+            for part in ("data", "indices", "indptr"):
+                tensors[f"{name}/{part}"] = getattr(matrix, part)
+        contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+        description = {
+            "model": self.model_name,
+            "options": self.model.options.model_dump(mode="json"),
+            "users": context.users,
+            "noise": context.noise,
+            "unit": context.unit,
+            "rating_scale": context.rating_scale,
+            "catalogue": {name: getattr(catalogue, name) for name in _TEXTS},
+        }
+        folder.mkdir(exist_ok=True)
+        # The statement goes first, so that a model is never there without it.
+        write_json(folder / "privacy.json", {"format_version": RELEASE_FORMAT, **self.privacy})
+        write_atomically(folder / "model.safetensors", safetensors.numpy.save(contiguous))
+        write_json(folder / "model.json", {"format_version": RELEASE_FORMAT, **description})
+
+
+def load_release(folder: str | Path) -> Release:
+    """Open a `release/` folder, or the run folder that holds one."""
+    folder = Path(folder)
+    if (folder / "release").is_dir():
+        folder = folder / "release"
+    if not (folder / "model.json").exists():
+        raise InputError(
+            f"{folder} holds no release: give a finished run's folder, or its release/"
+        )
+    description = read_json(folder / "model.json", RELEASE_FORMAT)
+    privacy = read_json(folder / "privacy.json", RELEASE_FORMAT)
+    del privacy["format_version"]
+    try:
+        tensors = safetensors.numpy.load((folder / "model.safetensors").read_bytes())
+    except (OSError, SafetensorError) as error:
+        raise damaged(folder / "model.safetensors", error) from None
+    try:
+        name, options, scale = (description[key] for key in ("model", "options", "rating_scale"))
+        context = PublicContext(
+            _catalogue(description["catalogue"], tensors),
+            description["users"],
+            description["noise"],
+            description["unit"],
+            None if scale is None else (scale[0], scale[1]),
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(folder / "model.json", repr(error)) from None
+    state = {key.removeprefix(_STATE): t for key, t in tensors.items() if key.startswith(_STATE)}
+    return Release(name, build_model(name, options, context), state, privacy)
+
+
+def _catalogue(texts: dict[str, Any], tensors: Tensors) -> Catalogue:
+    def matrix(name: str, columns: str) -> sparse.csr_array:
+        parts = tuple(tensors[f"{name}/{part}"] for part in ("data", "indices", "indptr"))
+        built = sparse.csr_array(parts, shape=(len(texts["item_ids"]), len(texts[columns])))
+        built.check_format(full_check=True)
+        return built
+
+    return Catalogue(
+        categories=matrix("categories", "category_names"),
+        tags=matrix("tags", "tag_names"),
+        numbers=tensors["numbers"],
+        **{name: tuple(texts[name]) for name in _TEXTS},
+    )

@@ -1,0 +1,119 @@
+"""The privacy statement: the guarantee that the charges add up to, and what lies outside it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from privrec.core.settings import Settings
+from privrec.core.text import round_up
+from privrec.datasets.types import Dataset
+from privrec.privacy.accounting import Event, epsilon_spent, is_pure
+from privrec.privacy.plan import PrivacyPlan
+
+_UNITS = {"user": "user's history", "client": "client's data", "interaction": "interaction"}
+OUTSIDE = (
+    "filtering, splitting and sharding",
+    "the number of users of each client, and whether a client answers",
+    "tuning, and any early stopping or rate schedule that reads validation data",
+    "evaluation figures, result.json and private/",
+    "other runs on the same data, whose budgets add to this one",
+    "the rounding of floating-point and fixed-point noise",
+    "a user's own recommendations, which are computed from the raw history",
+)
+
+
+def privacy_statement(
+    settings: Settings, dataset: Dataset, plan: PrivacyPlan, events: Sequence[Sequence[Event]]
+) -> dict[str, Any]:
+    """The `privacy` part of a result, which is also `release/privacy.json`."""
+    if plan.mechanism == "none":
+        return {
+            "mechanism": "none",
+            "unit": None,
+            "epsilon": None,
+            "delta": None,
+            "events": [],
+            "guarantee": "No privacy: updates were sent without clipping or noise.",
+            "warnings": [],
+        }
+    spent = [epsilon_spent(charges, plan.delta) for charges in events]
+    epsilon, worst = max(spent), events[spent.index(max(spent))]
+    delta = 0.0 if all(map(is_pure, events)) else plan.delta
+    against = _holds_against(settings, plan)
+    guarantee = (
+        f"ε = {round_up(epsilon)}, δ = {delta:g} for each {_UNITS[plan.unit]}, over the whole "
+        f"run, against {against}."
+    )
+    statement: dict[str, Any] = {
+        "mechanism": plan.mechanism,
+        "unit": plan.unit,
+        "epsilon": epsilon,
+        "delta": delta,
+        "events": [event.to_json() for event in worst],
+        "holds_against": against,
+    }
+    if plan.unit == "client":
+        # One user can turn a client's clipped update right round: twice the sensitivity.
+        halved = [[replace(e, noise_multiplier=e.noise_multiplier / 2) for e in c] for c in events]
+        statement["user_epsilon"] = max(epsilon_spent(charges, plan.delta) for charges in halved)
+        guarantee += f" For one user within a client, ε = {round_up(statement['user_epsilon'])}."
+    if plan.mechanism == "secure":
+        statement["masks"] = settings.masks
+        statement["dropouts"] = min((r.allowance.dropouts for r in plan.rounds), default=0)
+        statement["colluders"] = min((r.allowance.colluders for r in plan.rounds), default=0)
+    return statement | {
+        "guarantee": guarantee,
+        "for_release": settings.seed is None,
+        "warnings": _warnings(settings, dataset, plan, delta),
+        "outside_the_guarantee": list(OUTSIDE),
+        "clients": [
+            {
+                "users": client.users,
+                "budget": None if client.epsilon == math.inf else client.epsilon,
+                "epsilon": used,
+                "releases": sum(event.count for event in charges),
+            }
+            for client, used, charges in zip(plan.clients, spent, events, strict=True)
+        ],
+    }
+
+
+def _holds_against(settings: Settings, plan: PrivacyPlan) -> str:
+    if plan.mechanism == "client" or not plan.rounds:
+        return "the server and all other clients"
+    smallest = min(plan.rounds, key=lambda round_: len(round_.weights))
+    allowance = smallest.allowance
+    who = "a curious server that follows the protocol"
+    if not settings.masks:
+        who = "anyone who sees only the sums or the model (masks were skipped)"
+    return (
+        f"{who}, with up to {allowance.dropouts} of a round's {len(smallest.weights)} clients "
+        f"dropping out and {allowance.colluders} colluding"
+    )
+
+
+def _warnings(settings: Settings, dataset: Dataset, plan: PrivacyPlan, delta: float) -> list[str]:
+    warnings = []
+    if settings.seed is not None:
+        warnings.append("This model is not for release: whoever knows --seed can remove its noise.")
+    if not (dataset.public_catalogue or settings.private_items):
+        warnings.append(
+            "The catalogue came from the ratings, so which items it lists is unprotected. "
+            "Give --items without --min-count, or use --private-items."
+        )
+    if settings.private_items and settings.min_count:
+        warnings.append(
+            "--min-count counts other users' ratings before the private choice of items, "
+            "and that filter is unprotected."
+        )
+    if dataset.rating_scale is not None and not dataset.public_scale:
+        warnings.append(
+            "The rating scale came from the ratings, so it is unprotected. Give --rating-scale."
+        )
+    if delta >= 1 / plan.users:
+        warnings.append(
+            f"δ = {delta:g} is at least 1 in {plan.users} users, which would allow publishing "
+            "someone's history outright. Lower --delta."
+        )
+    return warnings

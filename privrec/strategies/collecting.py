@@ -1,0 +1,118 @@
+"""One round's exchanges: from its plan to the weighted sum of the clients' updates."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.serverapp import Grid
+
+from privrec.core.errors import RunError
+from privrec.core.messages import BUDGET_REFUSED, TRAIN, TRAIN_SECURE, RoundConfig
+from privrec.privacy.plan import RoundPlan
+from privrec.privacy.secure_sum import (
+    INPUT_STAGE,
+    FixedPoint,
+    Payload,
+    TooFewSurvivorsError,
+    Topology,
+    secure_sum,
+)
+from privrec.strategies.averaging import read_update
+from privrec.strategies.nodes import Node, exchange
+
+
+@dataclass
+class Collector:
+    """Gathers one round, and keeps track of who did what in it."""
+
+    plan: RoundPlan
+    config: RoundConfig
+    state: ArrayRecord
+    nodes: Sequence[Node]
+    #: The clients whose updates are in the sum.
+    included: list[int] = field(default_factory=list)
+    #: The clients that were asked for an update and did not refuse. One that failed may still
+    #: have spent its budget, so it counts.
+    charged: list[int] = field(default_factory=list)
+    faults: dict[int, str] = field(default_factory=dict)
+    devices: dict[int, tuple[str, str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._config_record = self.config.to_record()
+        self._clients = {self.nodes[client].node_id: client for client in self.plan.weights}
+
+    def requests(self) -> Iterator[Message]:
+        """The requests of a round without masks."""
+        return (self._request(client, TRAIN, with_state=True) for client in self.plan.weights)
+
+    def sum_replies(self, replies: Iterable[Message]) -> np.ndarray:
+        """The weighted sum of the replies to `requests`. Raises `RunError` if too few came."""
+        size, is_secure = self.plan.query.size, bool(self.config.clients)
+        total: np.ndarray = np.zeros(size, np.uint64 if is_secure else np.float64)
+        for reply in replies:
+            client = self._note(reply, is_input=True)
+            try:
+                update = read_update(reply, {"update": (size,)})["update"]
+                if (update.dtype == np.uint64) != is_secure:
+                    raise ValueError("its update has the wrong type")
+            except ValueError as fault:
+                self.faults[client] = str(fault)
+                continue
+            weight = 1 if is_secure else self.plan.weights[client]
+            total += update if weight == 1 else np.float64(weight) * update
+            self.included.append(client)
+        if not is_secure:
+            if not self.included:
+                raise RunError("no client sent an update")
+            return total
+        if len(self.included) < (needed := self._topology().min_survivors):
+            raise TooFewSurvivorsError(f"{len(self.included)} clients answered, of {needed} needed")
+        return FixedPoint(self.config.bound).decode(total)
+
+    def sum_masked(self, grid: Grid, timeout: float) -> np.ndarray:
+        """The weighted sum by secure aggregation. Raises `RunError` if it releases nothing."""
+        size = self.plan.query.size
+
+        def ask(stage: str, payloads: dict[int, Payload]) -> Iterator[tuple[int, Payload]]:
+            is_input = stage == INPUT_STAGE
+
+            def request(client: int) -> Message:
+                message = self._request(client, TRAIN_SECURE, with_state=is_input)
+                message.content["secure"] = ConfigRecord({"stage": stage, **payloads[client]})
+                return message
+
+            for reply in exchange(grid, map(request, payloads), 8 * size * is_input, timeout):
+                client = self._note(reply, is_input)
+                if reply.has_content():
+                    yield client, dict(reply.content.config_records.get("secure", {}))  # type: ignore[arg-type]
+
+        summed = secure_sum(self._topology(), self.plan.query.name, size, ask)
+        self.included = list(summed.included)
+        for client in set(self.plan.weights) - set(self.included):
+            self.faults.setdefault(client, "its reply was malformed")
+        return FixedPoint(self.config.bound).decode(summed.total)
+
+    def _topology(self) -> Topology:
+        allowance = self.plan.allowance
+        return Topology(self.config.clients, allowance.dropouts, allowance.colluders)
+
+    def _request(self, client: int, message_type: str, with_state: bool) -> Message:
+        content = RecordDict({"config": self._config_record})
+        if with_state:
+            content["arrays"] = self.state
+            if terms := self.plan.terms.get(client):
+                content["terms"] = ConfigRecord(
+                    {"scale": terms.noise_scale, "weight": terms.weight}
+                )
+        return Message(content, self.nodes[client].node_id, message_type)
+
+    def _note(self, reply: Message, is_input: bool) -> int:
+        client = self._clients[reply.metadata.src_node_id]
+        if reply.has_error():
+            self.faults[client] = reply.error.reason or "it failed"
+        elif place := reply.content.config_records.get("config"):
+            self.devices[client] = (str(place.get("device", "")), str(place.get("gpu", "")))
+        if is_input and not (reply.has_error() and reply.error.code == BUDGET_REFUSED):
+            self.charged.append(client)
+        return client

@@ -1,0 +1,162 @@
+"""From public values to a model and its privacy plan.
+
+Sampling looks at no data, so every round's clients are drawn before the first. That fixes each
+client's rounds in public, and its noise is calibrated to exactly those.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from privrec.core.errors import InputError
+from privrec.core.seeds import public_rng
+from privrec.core.settings import Settings
+from privrec.datasets.types import Catalogue
+from privrec.models.contract import Model, PublicContext
+from privrec.models.registry import build_model, model_options
+from privrec.privacy.accounting import Event, fits_budget
+from privrec.privacy.plan import (
+    Allowance,
+    ClientProfile,
+    PrivacyPlan,
+    calibrate,
+    plan_round,
+    selection_event,
+)
+from privrec.privacy.queries import Query
+from privrec.strategies.sampling import Sampler, clients_per_round, draw_clients
+from privrec.strategies.weighting import Weighting, mean_weights
+
+
+def plan_run(
+    settings: Settings,
+    catalogue: Catalogue,
+    rating_scale: tuple[float, float] | None,
+    clients: Sequence[ClientProfile],
+    sampler: Sampler,
+    weighting: Weighting,
+) -> tuple[Model, PrivacyPlan]:
+    """The model, sized for the noise that it will meet, and the plan for its releases."""
+    users, options = sum(client.users for client in clients), model_options(settings)
+
+    def sized_for(noise: float) -> tuple[Model, PrivacyPlan]:
+        context = PublicContext(catalogue, users, noise, settings.unit, rating_scale)
+        model = build_model(settings.model, options, context)
+        return model, make_plan(settings, model.schedule(), clients, sampler, weighting)
+
+    if settings.privacy == "none":
+        return sized_for(0.0)
+    # The noise depends on the schedule and the schedule on the noise, so start from one release.
+    single = make_plan(
+        settings, [Query("all", {}, interaction_bound=1)], clients, sampler, weighting
+    )
+    model, plan = sized_for(_whole_run_noise(single))
+    if settings.fraction == 1 and settings.noise_multiplier is None:
+        return model, plan
+    return sized_for(_whole_run_noise(plan) or model.context.noise)
+
+
+def make_plan(
+    settings: Settings,
+    queries: Sequence[Query],
+    clients: Sequence[ClientProfile],
+    sampler: Sampler,
+    weighting: Weighting,
+) -> PrivacyPlan:
+    _check_schedule(settings, queries, len(clients))
+    taking_part = _draw_rounds(settings, queries, clients, sampler)
+    multipliers: list[dict[int, float]] = [{} for _ in queries]
+    for index, client in enumerate(clients):
+        own = [position for position, chosen in enumerate(taking_part) if index in chosen]
+        needed = [0.0] * len(own)
+        if settings.privacy != "none":
+            needed = calibrate(settings, client, [queries[position] for position in own])
+        for position, multiplier in zip(own, needed, strict=True):
+            multipliers[position][index] = multiplier
+    rounds = []
+    for query, by_client in zip(queries, multipliers, strict=True):
+        if not by_client:
+            continue
+        users = np.array([clients[index].users for index in by_client], dtype=np.float64)
+        summed = np.ones(len(users)) if settings.unit == "client" else users
+        noise_on_mean = np.array(list(by_client.values())) / summed
+        weights = (
+            mean_weights(weighting, users, noise_on_mean, settings.privacy == "secure") / summed
+        )
+        factors = dict(zip(by_client, (weights / weights.max()).tolist(), strict=True))
+        rounds.append(plan_round(settings, query, factors, by_client))
+    return PrivacyPlan(
+        settings.privacy, settings.unit, settings.delta, tuple(clients), tuple(rounds)
+    )
+
+
+def _whole_run_noise(plan: PrivacyPlan) -> float:
+    """The noise on a sum over all users, were the run one release of sensitivity 1."""
+    precision = 0.0
+    for round_plan in plan.rounds:
+        query, everyone = round_plan.query, list(round_plan.weights)
+        if query.noise != "exponential":
+            noise = plan.scale_and_noise(round_plan, everyone)[1]
+            precision += (query.sensitivity(plan.unit) / noise) ** 2
+    return precision**-0.5 if precision else 0.0
+
+
+def _draw_rounds(
+    settings: Settings, queries: Sequence[Query], clients: Sequence[ClientProfile], sampler: Sampler
+) -> list[set[int]]:
+    """Each round's clients. With fixed noise, a client is drawn only while its budget lasts."""
+    epsilons = np.array([client.epsilon for client in clients])
+    count = clients_per_round(settings.fraction, len(clients))
+    fixed = None if settings.privacy == "none" else settings.noise_multiplier
+    taken = np.zeros(len(clients), dtype=int)
+
+    def can_pay(index: int, query: Query) -> bool:
+        client = clients[index]
+        if fixed is None or client.epsilon == math.inf:
+            return True
+        events = [Event(query.noise, fixed * (1 - 1e-12), int(taken[index]) + 1, query.picks)]
+        if settings.private_items:
+            events.append(selection_event(settings, client))
+        return fits_budget(events, client.epsilon, settings.delta)
+
+    rounds = []
+    for position, query in enumerate(queries):
+        able = np.array(
+            [index for index in range(len(clients)) if can_pay(index, query)], dtype=int
+        )
+        if len(able) == 0 and not (position and query.may_be_skipped):
+            raise InputError(
+                f"at --noise-multiplier {fixed:g} no client's budget pays for the release "
+                f"{query.name!r}: raise the multiplier or the budget"
+            )
+        rng = public_rng(settings.seed_of_public_choices, "sampling", position + 1)
+        chosen = able[draw_clients(sampler, epsilons[able], count, rng)]
+        taken[chosen] += 1
+        rounds.append(set(chosen.tolist()))
+    return rounds
+
+
+def _check_schedule(settings: Settings, queries: Sequence[Query], clients: int) -> None:
+    model = f"--model {settings.model}"
+    if len({query.name for query in queries}) < len(queries):
+        raise InputError(f"{model}: the queries of a schedule need distinct names")
+    kinds = {query.noise for query in queries}
+    if "exponential" in kinds and (clients > 1 or settings.unit != "user"):
+        raise InputError(
+            f"{model}: the exponential mechanism needs exact counts, so use --clients 1 and "
+            "--unit user, or another way to choose items"
+        )
+    if settings.privacy == "none":
+        return
+    if settings.privacy == "secure":
+        Allowance.for_round(settings, clients_per_round(settings.fraction, clients))
+    if "laplace" in kinds and (len(kinds) > 1 or settings.private_items):
+        raise InputError(
+            f"{model}: Laplace noise cannot be mixed with other releases; use Gaussian"
+        )
+    if settings.unit == "interaction" and any(q.interaction_bound is None for q in queries):
+        raise InputError(
+            f"{model} has no proved bound for one interaction: use --unit user, "
+            "or subspace, content or popularity"
+        )

@@ -1,0 +1,77 @@
+"""The two apps that `flwr run .` loads. Settings come from the run config."""
+
+import json
+import time
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context
+from flwr.serverapp import Grid
+
+from privrec.client.app import client_app
+from privrec.client.client import Client
+from privrec.client.devices import Placement
+from privrec.core.errors import InputError
+from privrec.core.settings import Settings, merge_values, parse_assignments
+from privrec.engines.ray_session import keep_ray_local, worker_placement
+from privrec.runs.federation import federate
+from privrec.runs.folder import LEDGER, claim
+from privrec.server.app import coordinate, server_app
+from privrec.strategies.nodes import find_nodes
+from privrec.studies.single import finish_run
+from privrec.studies.summary import summarise
+from privrec.studies.training import check_plan, host_of
+
+# Flower imports this module and then starts Ray itself, so the guard stays on for good.
+_guard = keep_ray_local()
+
+
+def _read_config(context: Context, nodes: int | None) -> tuple[Settings, Path, bool]:
+    """The settings, the run's folder, and whether to overwrite it. "" stands for a default."""
+    values: dict[str, Any] = {key: v for key, v in context.run_config.items() if v != ""}
+    folder = Path(str(values.pop("out", f"runs/flower-{context.run_id}"))).absolute()
+    overwrite = values.pop("overwrite", False) is True
+    values = merge_values(values, parse_assignments(str(values.pop("set", "")).split()))
+    if nodes and str(values.get("clients", nodes)) != str(nodes):
+        raise InputError(
+            f"clients={values['clients']}, but there are {nodes} SuperNodes: leave it out, and "
+            'use --federation-config "num-supernodes=N"'
+        )
+    return Settings(**{**values, "clients": nodes}), folder, overwrite
+
+
+def _serve(grid: Grid, context: Context) -> None:
+    started = time.perf_counter()
+    # Flower registers nodes after the ServerApp starts. Any node knows how many there will be.
+    nodes = len(find_nodes(grid, 1, _read_config(context, None)[0].timeout))
+    settings, folder, overwrite = _read_config(context, nodes)
+    federation = federate(settings)
+    check_plan(federation)
+    claim(folder, overwrite)
+    dataset = federation.dataset
+    trained = coordinate(
+        grid,
+        federation.settings,
+        dataset.catalogue,
+        dataset.rating_scale,
+        lambda done, planned: print(f"round {done} of {planned}", flush=True),
+    )
+    print("\n".join(summarise(finish_run(folder, federation, trained, started))), flush=True)
+
+
+@lru_cache(maxsize=1)
+def _clients(settings_json: str, folder: Path) -> list[Client]:
+    """In a simulation any worker may serve any node, so each lays out the whole federation."""
+    host = host_of(federate(Settings(**json.loads(settings_json))), folder / LEDGER)
+    return [Client(index, host) for index in host.shards]
+
+
+def _locate(context: Context) -> tuple[Client, Placement]:
+    settings, folder, _ = _read_config(context, int(context.node_config["num-partitions"]))
+    clients = _clients(settings.model_dump_json(exclude_unset=True), folder)
+    return clients[int(context.node_config["partition-id"])], worker_placement()
+
+
+server = server_app(_serve)
+client = client_app(_locate)

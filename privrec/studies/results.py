@@ -1,0 +1,125 @@
+"""A run's result: what `result.json` holds."""
+
+import platform
+from importlib.metadata import version
+from statistics import fmean
+from typing import Any
+
+from privrec import __version__
+from privrec.core.settings import Settings
+from privrec.models.registry import SHARED_OPTIONS, model_class
+from privrec.runs.evaluation import Evaluation
+from privrec.runs.federation import Federation
+from privrec.runs.folder import RESULT_FORMAT
+from privrec.runs.statement import privacy_statement
+from privrec.server.app import Trained
+
+_LIBRARIES = ("flwr", "ray", "torch", "numpy", "scipy", "randomgen")
+_NEED_PRIVACY = ("epsilon", "budgets", "total_epsilon", "noise_multiplier")
+
+
+def build_result(
+    federation: Federation, trained: Trained, evaluation: Evaluation, seconds: float
+) -> dict[str, Any]:
+    settings, dataset, history = federation.settings, federation.dataset, trained.history
+    clients = _clients(federation, trained)
+    per_round = fmean(record.seconds for record in history) if history else 0.0
+    return {
+        "format_version": RESULT_FORMAT,
+        "config": settings.model_dump(mode="json"),
+        "versions": {
+            "privrec": __version__,
+            "python": platform.python_version(),
+            **{name: version(name) for name in _LIBRARIES},
+        },
+        "model": {
+            "name": settings.model,
+            "description": trained.model.describe(),
+            "options": trained.model.options.model_dump(mode="json"),
+            "items": len(trained.model.context.catalogue),
+        },
+        "dataset": {
+            **dataset.summary(),
+            "split": federation.split.summary(),
+            "users_held_out": len(dataset.user_ids) - trained.plan.users,
+            "users_evaluated": evaluation.users,
+        },
+        "metrics": evaluation.metrics,
+        "timing": {
+            "total_s": seconds,
+            "per_round_s": per_round,
+            "per_epoch_s": per_round / (getattr(trained.model.options, "epochs", None) or 1),
+        },
+        "privacy": privacy_statement(settings, dataset, trained.plan, trained.events),
+        "notes": [*_ignored_flags(settings), *_training_notes(federation, trained)],
+        "clients": clients,
+        "rounds": [
+            {
+                "round": record.server_round,
+                "release": record.release,
+                "clients": len(record.included),
+                "noise_std": record.noise_std,
+                "left_out": {str(client): why for client, why in record.faults.items()},
+                "seconds": record.seconds,
+            }
+            for record in history
+        ],
+    }
+
+
+def _clients(federation: Federation, trained: Trained) -> list[dict[str, Any]]:
+    clients = []
+    for client, name in enumerate(federation.client_names):
+        # Flower's own simulation may move a client between GPUs, so list all that it used.
+        places = [record.devices[client] for record in trained.history if client in record.devices]
+        devices, gpus = (",".join(sorted({place[i] for place in places})) or None for i in (0, 1))
+        clients.append(
+            {
+                "name": name,
+                "users": len(federation.shards[client]),
+                "rounds": sum(client in record.included for record in trained.history),
+                "device": devices,
+                "gpu": gpus,
+            }
+        )
+    return clients
+
+
+def _ignored_flags(settings: Settings) -> list[str]:
+    known = model_class(settings.model).options_type.model_fields
+    reasons = {name: f"--model {settings.model}" for name in SHARED_OPTIONS if name not in known}
+    privacy = f"--privacy {settings.privacy}"
+    if settings.privacy == "none":
+        reasons |= dict.fromkeys(_NEED_PRIVACY, privacy)
+    if settings.privacy != "secure":
+        reasons |= dict.fromkeys(("dropouts", "colluders"), privacy)
+    return [
+        f"{settings.spell(name)} has no effect with {reason}."
+        for name, reason in reasons.items()
+        if getattr(settings, name) is not None
+    ]
+
+
+def _training_notes(federation: Federation, trained: Trained) -> list[str]:
+    settings, plan, history = federation.settings, trained.plan, trained.history
+    notes = []
+    drawn = {client for round_ in plan.rounds for client in round_.weights}
+    idle = [name for client, name in enumerate(federation.client_names) if client not in drawn]
+    if idle and plan.rounds:
+        notes.append(
+            f"These clients were never sampled, so their users shaped nothing: {', '.join(idle)}. "
+            "A larger --fraction or --sampler uniform gives them a chance."
+        )
+    if failed := [str(record.server_round) for record in history if not record.included]:
+        notes.append(f"These rounds released nothing: {', '.join(failed)}.")
+    if left_out := sum(len(record.faults) for record in history):
+        notes.append(f"A client was left out of a round {left_out} times; see `rounds`.")
+    if len(history) < len(plan.rounds):
+        notes.append(f"Converged after {len(history)} of {len(plan.rounds)} rounds.")
+    if unpaid := len(trained.model.schedule()) - len(plan.rounds):
+        notes.append(f"The budgets ran out, so {unpaid} of the model's rounds were not run.")
+    optimiser = (settings.server_rate, settings.server_decay, settings.server_momentum)
+    is_tuned = settings.tolerance or any(value is not None for value in optimiser)
+    if is_tuned and not any(round_.query.step for round_ in plan.rounds):
+        notes.append(f"--model {settings.model} takes no steps: the server's optimiser is unused.")
+    return notes

@@ -1,0 +1,57 @@
+"""Training a federation's model on an engine."""
+
+from pathlib import Path
+
+from flwr.serverapp import Grid
+
+from privrec.client.host import Host, Shard
+from privrec.engines import open_grid
+from privrec.engines.base import server_context
+from privrec.engines.placement import parse_pins
+from privrec.runs.federation import Federation
+from privrec.server.app import Progress, Trained, coordinate, server_app
+from privrec.strategies.planning import plan_run
+from privrec.strategies.recommender import load_strategy
+
+
+def host_of(federation: Federation, ledger_folder: Path | None) -> Host:
+    """All of a federation's clients. They are given training data only."""
+    dataset, train = federation.dataset, federation.split.train
+    shards = {
+        client: Shard(train.take(users), federation.budgets[client])
+        for client, users in enumerate(federation.shards)
+    }
+    return Host(federation.settings, dataset.catalogue, dataset.rating_scale, shards, ledger_folder)
+
+
+def check_plan(federation: Federation) -> None:
+    """Raise any `InputError` that planning would, before an engine starts or a folder is made."""
+    settings, dataset = federation.settings, federation.dataset
+    parse_pins(settings.gpus, len(federation.shards))
+    strategy = load_strategy(settings)
+    plan_run(
+        settings,
+        dataset.catalogue,
+        dataset.rating_scale,
+        federation.profiles,
+        strategy.sampler,
+        strategy.weighting,
+    )
+
+
+def train_on(grid: Grid, federation: Federation, progress: Progress | None = None) -> Trained:
+    """Run the ServerApp over a grid of the federation's clients."""
+    settings, dataset, outcome = federation.settings, federation.dataset, []
+    app = server_app(
+        lambda grid, _: outcome.append(
+            coordinate(grid, settings, dataset.catalogue, dataset.rating_scale, progress)
+        )
+    )
+    app(grid, server_context())
+    return outcome[0]
+
+
+def train_unsaved(federation: Federation) -> Trained:
+    """Train a model that is measured and thrown away. Nothing is written, not even a ledger."""
+    with open_grid(host_of(federation, None)) as grid:
+        return train_on(grid, federation)
