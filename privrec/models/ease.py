@@ -27,8 +27,8 @@ _WEIGHTS = "item_weights"
 _MAX_RANK = 128
 #: Under noise, the ridge is this share of the largest eigenvalue of the noise, plus this many
 #: times the mean eigenvalue of the signal.
-_RIDGE_PER_EDGE = 0.5
-_RIDGE_PER_MEAN = 10.0
+_RIDGE_PER_EDGE = 0.2
+_RIDGE_PER_MEAN = 5.0
 
 
 class EaseOptions(Options):

@@ -31,14 +31,14 @@ _MASS = "item_mass"
 # Ratings are mapped onto [−1, 1], so these hold for any rating scale.
 #: The variance of a rating around its prediction, over the prior variance of a user's parameter.
 USER_BIAS_RIDGE = 4.0
-USER_FACTOR_RIDGE = 0.17
+USER_FACTOR_RIDGE = 0.3
 #: Prior standard deviations, against which the noise is weighed.
 _ITEM_BIAS_STD = 0.25
 _ITEM_FACTOR_STD = 0.08
-_INITIAL_FACTOR_STD = 0.02
-#: The ridge on items, as a mass: what a few typical users would weigh.
+_INITIAL_FACTOR_STD = 0.01
+#: The ridges on items, in units of mass.
 _BIAS_RIDGE = 0.3
-_FACTOR_RIDGE = 6.0
+_FACTOR_RIDGE = 9.0
 _MOMENTUM = 0.4
 #: The least count of users that is believed, in standard deviations of its noise.
 _CREDIBLE_COUNT = 3
@@ -64,7 +64,7 @@ class SvdOptions(Options):
     dim: int | None = Field(None, ge=1)
     #: The ranking adds this times log popularity to the rating, mapped onto [−1, 1]. With 0 it is
     #: by predicted rating alone, which favours well-rated items that few people choose.
-    popularity_weight: float = Field(0.4, ge=0)
+    popularity_weight: float = Field(0.8, ge=0)
 
 
 class BiasedSvd(Model):

@@ -1,5 +1,7 @@
 """`als`, `user-cf`, and the space of tastes that they work in."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -74,10 +76,18 @@ def test_more_noise_moves_the_budget_to_popularity(name):
 
 
 @pytest.mark.parametrize("name", ["als", "mf"])
-def test_noise_adjustment_acts_only_under_noise(name):
-    def effect(noise):
-        state = train_centrally(build(name, noise), HISTORIES)
-        off, on = (build(name, noise, noise_adjustment=alpha).scorer(state) for alpha in (0, 1))
-        return np.abs(on.scores(HISTORIES) - off.scores(HISTORIES)).max()
-
-    assert effect(0.0) < 1e-6 < effect(0.5)
+def test_item_noise_estimate_is_near_the_real_noise(name):
+    model = build(name, noise=0.2, dim=3, rounds=1)
+    *_, last = training_rounds(model, HISTORIES)
+    rng, noised = np.random.default_rng(0), last.aggregate
+    gain = model.server_rate(last.query).rate if last.query.step else 1
+    total = noised.total["item_factors"]
+    repeats = [
+        model.update(
+            last.query, last.before, replace(noised, total={"item_factors": total + extra})
+        )
+        for extra in rng.normal(0, gain * noised.noise_std, (100, *total.shape))
+    ]
+    measured = np.var([state["item_factors"] for state in repeats], axis=0).mean(axis=1)
+    assert 0.4 < np.median(measured / last.after["noise_variance"]) < 1.5
+    assert not train_centrally(build(name), HISTORIES)["noise_variance"].any()
