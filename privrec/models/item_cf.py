@@ -60,7 +60,7 @@ class ItemCfOptions(Options):
     #: The number of frequent items. By default it follows the noise.
     frequent_items: int | None = Field(None, ge=1)
     #: The neighbours of each item under the cosine scorer.
-    neighbours: int = Field(50, ge=1)
+    neighbours: int = Field(100, ge=1)
     #: A Gram matrix that would need more memory than this is refused.
     max_memory_gb: float = Field(8.0, gt=0)
 
@@ -165,13 +165,13 @@ class ItemCf(Model):
 
 
 def cosine_weights(gram: np.ndarray, neighbours: int, noise_std: float) -> np.ndarray:
-    """Row i holds the cosines of item i with its nearest neighbours, and 0 elsewhere."""
+    """Column j holds the cosines of item j with its nearest neighbours, and 0 elsewhere."""
     lengths = np.sqrt(np.maximum(gram.diagonal(), 0) + _NOISE_SHRINKAGE * noise_std)
     lengths[lengths < _UNSEEN_LENGTH] = np.inf
     cosines = np.maximum(gram / lengths / lengths[:, None], 0)
     np.fill_diagonal(cosines, 0)
     if neighbours < len(gram):
-        least = np.partition(cosines, -neighbours, axis=1)[:, [-neighbours]]
+        least = np.partition(cosines, -neighbours, axis=0)[-neighbours]
         cosines[cosines < least * (1 - 10.0**-_TIE_DECIMALS)] = 0  # ties all stay
     return cosines
 

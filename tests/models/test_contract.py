@@ -14,7 +14,7 @@ VARIANTS: list[tuple[str, dict[str, Any]]] = [
     *((name, {}) for name in BUILT_IN),
     ("popularity", {"noise": "laplace", "noise_adjustment": -1}),
     ("content", {"scorer": "profile"}),
-    ("subspace", {"scorer": "plain", "rounds": 3}),
+    ("subspace", {"scorer": "plain", "rounds": 3, "dim": 6}),
     ("subspace", {"scorer": "linear", "rounds": 3, "fine_tune_steps": 2, "noise_adjustment": -1}),
     ("hybrid", {"first": "mf", "second": "item-cf", "rounds": 4}),
     ("item-cf", {"scorer": "cosine", "frequent_items": 30, "neighbours": 10}),

@@ -66,7 +66,7 @@ def test_signal_spectrum_recovers_a_planted_direction():
 def test_cosine_scorer_is_item_knn():
     lengths = np.linalg.norm(DENSE, axis=0)
     cosines = DENSE.T @ DENSE / np.outer(lengths, lengths) - np.eye(len(lengths))
-    nearest = cosines >= np.sort(cosines, axis=1)[:, [-5]] - 1e-12
+    nearest = cosines >= np.sort(cosines, axis=0)[-5] - 1e-12
     found = scores(build("item-cf", scorer="cosine", neighbours=5))
     np.testing.assert_allclose(found, DENSE @ (cosines * nearest), atol=2e-4)
 
