@@ -21,6 +21,7 @@ _LARGEST = 1e19  # above any time in nanoseconds, and far from overflowing a sum
 _EXACT_INTEGERS = 2.0**53
 _TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _PADDING = "\0\ufeff\u200b \t\r\n\xa0\u3000"
+_TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.I)
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _SPELLINGS = {
     mark: re.compile(
@@ -62,6 +63,12 @@ def parse_labels(column: pa.ChunkedArray) -> Labels:
     keys = pa.table({"length": pc.utf8_length(names), "name": names})
     names = names.take(pc.sort_indices(keys, [("length", "ascending"), ("name", "ascending")]))
     return Labels(pc.index_in(values, names).to_numpy()[codes], names.to_pylist())
+
+
+def is_totals_row(ids: Labels) -> bool:
+    """Whether the last row is a spreadsheet's row of totals, which would pass for an id."""
+    last = ids.codes[-1]
+    return bool(_TOTALS.fullmatch(ids.names[last])) and last not in ids.codes[:-1]
 
 
 def parse_numbers(

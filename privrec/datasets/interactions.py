@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from privrec.core.data_settings import ReadSettings
 from privrec.core.errors import InputError
-from privrec.datasets.cells import first_row, parse_labels, parse_numbers
+from privrec.datasets.cells import first_row, is_totals_row, parse_labels, parse_numbers
 from privrec.datasets.quoting import quote, quote_all
 from privrec.datasets.records import Labels, Records
 from privrec.datasets.tables.table import LIST_MARK, Rejects, Rows, Table
@@ -23,7 +23,6 @@ _PARTS = {
     **dict.fromkeys(["valid", "validation", "val", "dev"], VALID),
     **dict.fromkeys(["test", "testing"], TEST),
 }
-_TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.I)
 _ROUNDED_ID = re.compile(r"^-?\d[.,]\d+E\+(?:1[1-9]|[2-9]\d)$", re.M)
 
 
@@ -42,7 +41,8 @@ def read_interactions(
         users, items = pool.map(parse_labels, [sieve.column("user"), sieve.column("item")])
     sieve.require_ids("user", users)
     sieve.require_ids("item", items)
-    sieve.drop_totals(users, items)
+    if is_totals_row(users) or is_totals_row(items):
+        sieve.drop(np.arange(len(sieve.keep)) == len(sieve.keep) - 1, "totals_row")
     records = Records(name, users, items)
     if "rating" in roles:
         records.ratings = _ratings(sieve, settings, table.point_is_decimal)
@@ -130,14 +130,6 @@ class _Sieve:
             rounded = labels.rows_of(_ROUNDED_ID.findall(every_name))
             fix = "export the ids as text"
             self.refuse(rounded, role, "unreadable_id", "is a number that has lost digits", fix)
-
-    def drop_totals(self, *columns: Labels) -> None:
-        """Drop a spreadsheet's last row of totals, which would pass for a user or an item."""
-        for labels in columns:
-            if _TOTALS.fullmatch(labels.names[labels.codes[-1]]):
-                matches = labels.codes == labels.codes[-1]
-                if np.count_nonzero(matches) == 1:
-                    self.drop(matches, "totals_row")
 
 
 def _ratings(sieve: _Sieve, settings: ReadSettings, point_is_decimal: bool) -> np.ndarray:

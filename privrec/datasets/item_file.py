@@ -1,20 +1,20 @@
 """Reads an item file: the catalogue, with titles, categories, tags, text and numbers."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
 from privrec.core.data_settings import ReadSettings
 from privrec.core.errors import InputError
-from privrec.datasets.cells import parse_labels, parse_numbers
+from privrec.datasets.cells import is_totals_row, parse_labels, parse_numbers
 from privrec.datasets.columns import ITEM_IDS, ITEM_WORDS, named_column, simplify, usual_column
 from privrec.datasets.publishers import ItemLayout, item_layout
 from privrec.datasets.quoting import quote, quote_all
 from privrec.datasets.records import Item
 from privrec.datasets.tables.grid import HeaderScore
-from privrec.datasets.tables.table import LIST_MARK, Rejects, Table
+from privrec.datasets.tables.table import LIST_MARK, Rejects, Rows, Table
 
 _ID_NAMES = ("itemid parentasin", ITEM_IDS, "id", ITEM_WORDS)
 _TITLE_NAMES = ("title", "movietitle booktitle itemname productname", "name")
@@ -51,74 +51,96 @@ def read_item_file(table: Table, settings: ReadSettings, id_name: str) -> ItemFi
     layout = item_layout(table)
     if layout.names is not None:
         table.names = list(layout.names)
-    id_column = _id_column(table, settings, id_name)
-    title_column = _title_column(table, settings, id_column)
-    state_column = usual_column(table, ["state"], "--state") if settings.state else None
-    chosen = {
-        kind: _feature_columns(table, settings, layout, kind, title_column) for kind in _KINDS
-    }
-    switches = [column for column, name in enumerate(table.names) if name in layout.switches]
-    wanted = [id_column, title_column, state_column, *switches]
-    wanted += [column for columns in chosen.values() for column in columns]
-    used = [column for column in dict.fromkeys(wanted) if column is not None]
-
+    chosen = _choose_columns(table, settings, layout, id_name)
     rejects = Rejects(settings.skip_bad_rows)
-    rows = table.read(used, rejects)
-    count = len(rows.columns[id_column])
-    if not count:
+    rows = table.read(sorted({column for each in chosen.values() for column in each}), rejects)
+    id_cells = rows.columns[chosen["id"][0]]
+    if not len(id_cells):
         raise InputError(f"{table.label} lists no items: check the file, or set --items none")
 
-    def texts(column: int | None) -> list[str]:
-        if column is None:
-            return [""] * count
-        return rows.columns[column].cast(pa.string()).fill_null("").to_pylist()
-
-    titles, states, prose = texts(title_column), texts(state_column), [*map(texts, chosen["text"])]
-    categories = [_split_lists(texts(c), table.names[c]) for c in chosen["categories"]]
-    categories += [[[table.names[c]] * (on == "1") for on in texts(c)] for c in switches]
-    tags = {simplify(table.names[column]): texts(column) for column in chosen["tags"]}
     numbers = {}
     for column in chosen["numbers"]:
         values, unreadable = parse_numbers(
             rows.columns[column], rows.place, settings.decimal, table.point_is_decimal
         )
-        numbers[simplify(table.names[column])] = values
+        numbers[simplify(table.names[column])] = values.tolist()
         rejects.counts["unreadable_number"] += int(unreadable.sum())
 
-    ids = parse_labels(rows.columns[id_column])
+    ids = parse_labels(id_cells)
+    codes = ids.codes.tolist()
+    if is_totals_row(ids):
+        codes.pop()
+        rejects.counts["totals_row"] += 1
     items: dict[str, Item] = {}
-    for row, code in enumerate(ids.codes.tolist()):
+    for code, item in zip(codes, _items(table, rows, chosen, numbers), strict=False):
         item_id = ids.names[code]
         if not item_id or item_id in items:
             rejects.counts["repeated_item" if item_id else "missing_item"] += 1
-            continue
-        item = Item(
-            title=_one_line(titles[row]),
-            categories=tuple(name for column in categories for name in column[row]),
+        else:
+            items[item_id] = layout.finish(item)
+    return ItemFile(items, _describe(table, chosen, len(items), rejects))
+
+
+def _items(
+    table: Table, rows: Rows, chosen: dict[str, list[int]], numbers: dict[str, list[float]]
+) -> Iterator[Item]:
+    def texts(kind: str) -> list[tuple[str, list[str]]]:
+        columns = ((table.names[column], rows.columns[column]) for column in chosen[kind])
+        return [
+            (name, cells.cast(pa.string()).fill_null("").to_pylist()) for name, cells in columns
+        ]
+
+    titles, states, prose = texts("title"), texts("state"), texts("text")
+    categories = [_split_lists(cells, name) for name, cells in texts("categories")]
+    categories += [[[name] * (on == "1") for on in cells] for name, cells in texts("switches")]
+    tags = [(simplify(name), cells) for name, cells in texts("tags")]
+    for row in range(len(rows.columns[chosen["id"][0]])):
+        yield Item(
+            title=_one_line(titles[0][1][row]) if titles else "",
+            categories=tuple(name for lists in categories for name in lists[row]),
             tags=tuple(
                 f"{name}={value}"
-                for name, column in tags.items()
-                for entry in column[row].split(LIST_MARK)
+                for name, cells in tags
+                for entry in cells[row].split(LIST_MARK)
                 if (value := _one_line(entry))
             ),
-            text=" ".join(column[row] for column in prose),
-            numbers={name: each[row] for name, each in numbers.items() if np.isfinite(each[row])},
-            state=states[row].strip().upper(),
+            text=" ".join(cells[row] for _, cells in prose),
+            numbers={name: each[row] for name, each in numbers.items() if math.isfinite(each[row])},
+            state=states[0][1][row].strip().upper() if states else "",
         )
-        items[item_id] = layout.finish(item)
 
-    notes = {"item file": f"{table.label} ({table.description}), {len(items):,} items"}
-    described = {"id": [id_column], **chosen, "categories": chosen["categories"] + switches}
-    notes["item columns"] = "; ".join(
-        f"{kind} = {quote_all([table.names[column] for column in columns])}"
-        for kind, columns in described.items()
-        if columns
-    )
-    if unused := [name for column, name in enumerate(table.names) if column not in used]:
+
+def _describe(
+    table: Table, chosen: dict[str, list[int]], count: int, rejects: Rejects
+) -> dict[str, str]:
+    named = {
+        kind: [table.names[column] for column in each] for kind, each in chosen.items() if each
+    }
+    notes = {
+        "item file": f"{table.label} ({table.description}), {count:,} items",
+        "item columns": "; ".join(f"{kind} = {quote_all(names)}" for kind, names in named.items()),
+    }
+    if unused := [name for name in table.names if all(name not in each for each in named.values())]:
         notes["unused item columns"] = quote_all(unused)
     if skipped := +rejects.counts:
         notes["skipped in item file"] = ", ".join(f"{why} {n:,}" for why, n in skipped.items())
-    return ItemFile(items, notes)
+    return notes
+
+
+def _choose_columns(
+    table: Table, settings: ReadSettings, layout: ItemLayout, id_name: str
+) -> dict[str, list[int]]:
+    id_column = _id_column(table, settings, id_name)
+    title = _title_column(table, settings, id_column)
+    state = usual_column(table, ["state"], "--state") if settings.state else None
+    switches = layout.switches if settings.item_categories is None else ()
+    return {
+        "id": [id_column],
+        "title": [] if title is None else [title],
+        **{kind: _feature_columns(table, settings, layout, kind, title) for kind in _KINDS},
+        "switches": [column for column, name in enumerate(table.names) if name in switches],
+        "state": [] if state is None else [state],
+    }
 
 
 def _id_column(table: Table, settings: ReadSettings, id_name: str) -> int:

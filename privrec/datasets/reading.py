@@ -9,7 +9,7 @@ from privrec.datasets.discovery import Found, find_table
 from privrec.datasets.interactions import join_parts, read_interactions
 from privrec.datasets.item_file import item_header_score, read_item_file
 from privrec.datasets.publishers import RatingsLayout, ratings_layout
-from privrec.datasets.quoting import quote_all
+from privrec.datasets.quoting import quote, quote_all
 from privrec.datasets.records import Records
 from privrec.datasets.sources import Source
 from privrec.datasets.tables import open_table
@@ -66,8 +66,8 @@ def _read(
         covered = sum(item_id in item_file.items for item_id in rated)
         if chosen_by_user and not covered:
             raise InputError(
-                f"the item file has none of the rated items: it has {quote_all([*item_file.items][:3])}"
-                f", and the ratings {quote_all(rated[:3])}; check --items and --item-id-column"
+                f"the item file has none of the rated items, such as {quote(rated[0])}; it has "
+                f"{quote_all([*item_file.items][:3])}: check --items and --item-id-column"
             )
         records.item_file = item_file.items
         records.notes |= item_file.notes

@@ -11,7 +11,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
@@ -54,8 +54,8 @@ class Source:
 
     @classmethod
     def from_path(cls, path: Path) -> "Source":
-        opener = partial(path.open, "rb")
-        return cls(printable(str(path)), path.name, path.stat().st_size, opener, on_disk=True)
+        label, size = printable(str(path)), path.stat().st_size
+        return cls(label, path.name, size, lambda: path.open("rb"), on_disk=True)
 
     @property
     def name(self) -> str:
@@ -143,8 +143,9 @@ def folder_files(folder: Path, depth: int = _FOLDER_DEPTH) -> list[Source]:
         for parent, folders, names in os.walk(folder):
             level = len(Path(parent).relative_to(folder).parts) + 1
             folders[:] = sorted(name for name in folders if level < depth and not _is_hidden(name))
-            paths = (Path(parent, name) for name in sorted(names) if not _is_hidden(name))
-            sources += [Source.from_path(path) for path in paths if path.is_file()]
+            for path in (Path(parent, name) for name in sorted(names) if not _is_hidden(name)):
+                with suppress(OSError):  # a neighbour that is out of reach is no concern of ours
+                    sources += [Source.from_path(path)] if path.is_file() else []
             if depth > 1:
                 _check_file_count(printable(str(folder)), len(sources))
     return sources

@@ -55,7 +55,7 @@ def _mostly_numbers(column: pa.ChunkedArray) -> bool:
         return True
     texts = [text.strip() for text in column.drop_null()[:1000].to_pylist()]
     texts = [text for text in texts if text.casefold() not in MISSING]
-    number = re.compile(r"\d+([.,]\d+)?([eE]\+?\d+)?|\d{1,3}([,. ]\d{3}){2,}")
+    number = re.compile(r"\d+([.,]\d+)?([eE]\+?\d+)?|\d{1,3}([,.\s]\d{3}){2,}")
     return sum(bool(number.fullmatch(text)) for text in texts) > len(texts) / 2
 
 

@@ -55,6 +55,8 @@ class DelimitedTable(Table):
     def read(self, columns: Sequence[int], rejects: Rejects) -> Rows:
         builder = RowsBuilder(self.label, columns)
         for block in self._whole_records():
+            if block.text.isspace():
+                continue
             regular = self._read_regular(block, columns)
             if regular is not None:
                 builder.add(range(block.first_line, block.first_line + block.line_count), regular)
@@ -168,8 +170,10 @@ class _Dialect:
 
 def _guess_separator(text: bytes, quoted: bool, score: HeaderScore) -> str:
     """The separator that reveals a header; failing that, the one that gives the evenest rows."""
-    evenness = {}
+    merits: dict[str, tuple[float, bool, int]] = {}
     for separator in _SEPARATORS:
+        if separator == " " and merits:  # spaces are in every title and date
+            break
         rows = _Dialect(separator, quoted).head_rows(text)
         header = named_header(rows, score)
         below = rows[header or 0 :]
@@ -177,8 +181,8 @@ def _guess_separator(text: bytes, quoted: bool, score: HeaderScore) -> str:
         if not counts:
             continue
         if header is not None and len(below[0][1]) > 1 and counts.total() > len(below) / 2:
-            if separator != " " or not evenness:
-                return separator
-        elif (share := max(counts.values()) / len(rows)) >= 0.5:
-            evenness[separator] = 0 if separator == " " else share
-    return max(evenness, key=evenness.__getitem__, default=",")
+            return separator
+        cell_count, row_count = counts.most_common(1)[0]
+        if row_count >= len(rows) / 2:
+            merits[separator] = row_count / len(rows), separator not in ",|", cell_count
+    return max(merits, key=merits.__getitem__, default=",")

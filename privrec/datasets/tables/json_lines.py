@@ -6,6 +6,7 @@ import re
 import warnings
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate, chain, islice
 from typing import Any
 
@@ -18,6 +19,8 @@ from privrec.datasets.tables.text import read_blocks
 
 _RECORDS_AT_ONCE = 5000  # the keys of the first such batch are the table's columns
 _STRING = re.compile(r""""(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?""")
+_PLAIN_RUN_OR_STRING = re.compile(rf"""((?:[^'"]++|'[^'"\\]*+')++)|{_STRING.pattern}""")
+_NOT_A_LITERAL = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError)
 # Numbers stay as they were typed, so that a long id loses no digits.
 _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False).decode
 
@@ -25,10 +28,13 @@ Record = dict[Any, Any]
 
 
 def is_json(head: Sequence[str]) -> bool:
-    return re.match(r"""\s*(\[\s*)*\{\s*["'}]|\s*\[\s*[\[\]]""", "\n".join(head)) is not None
+    lines = [line for line in head if line.strip() and not line.startswith(("#", "//", "```"))]
+    return re.match(r"""\s*((\[\s*)*\{\s*["'}]|\[\s*[\[\]])""", "\n".join(lines)) is not None
 
 
 class JsonTable(Table):
+    """A stream of records, which can be read once."""
+
     def __init__(self, source: Source, settings: ReadSettings) -> None:
         self.label, self.description, self._unit = source.label, "JSON Lines", "line"
         self._source, self._encoding = source, settings.encoding
@@ -54,9 +60,11 @@ class JsonTable(Table):
         lines = (
             (number, text)
             for block in read_blocks(self._source, self._encoding)
+            if not block.text.isspace()
             for number, line in enumerate(block.text.decode().split("\n"), block.first_line)
             if (text := line.strip())
         )
+        values: Iterator[tuple[int, object]]
         first = next(lines)
         if first[1].startswith("["):
             self.description, self._unit = "JSON array", "record"
@@ -107,13 +115,14 @@ class JsonTable(Table):
 
 def _parse_literal(text: str) -> object:
     """A Python literal, which is parsed and never run; None if it is anything else."""
-    try:
-        if '"' not in text and "\\" not in text:  # then it is JSON but for its quotes
-            return _decode(text.replace("'", '"'))
-    except (ValueError, RecursionError):
-        pass
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+
+    def as_json(piece: re.Match[str]) -> str:
+        return piece[1].replace("'", '"') if piece[1] else json.dumps(ast.literal_eval(piece[0]))
+
+    with warnings.catch_warnings(action="ignore"):  # about unknown escapes
+        # Most literals are JSON but for their quotes, and JSON parses many times faster.
+        with suppress(*_NOT_A_LITERAL):
+            return _decode(_PLAIN_RUN_OR_STRING.sub(as_json, text))
+        with suppress(*_NOT_A_LITERAL):
             return ast.literal_eval(text)
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return None
+    return None

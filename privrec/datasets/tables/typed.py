@@ -27,8 +27,10 @@ class ParquetTable(Table):
     def read(self, columns: Sequence[int], rejects: Rejects) -> Rows:
         with self._open() as file:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
-            # A run of equal values takes no room in the file, so rows are counted too.
-            unpacked = sum(max(group.total_byte_size, group.num_rows) for group in groups)
+            # A run of equal values takes no room in the file, so cells are counted too.
+            unpacked = sum(
+                max(each.total_byte_size, each.num_rows * len(columns)) for each in groups
+            )
             check_unpacked(self.label, unpacked, self._source.disk_bytes)
             table = file.read([self.names[column] for column in columns], use_threads=False)
             table.validate(full=True)

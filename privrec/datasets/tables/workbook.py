@@ -48,7 +48,8 @@ class WorkbookTable(Table):
     def read(self, columns: Sequence[int], rejects: Rejects) -> Rows:
         builder = RowsBuilder(self.label, columns, "row")
         with self._open() as book:
-            rows = islice(_rows(book[self._sheet]), self._header.first_data_line - 1, _EXCEL_ROWS)
+            every_row = _rows(book[self._sheet], max(columns) + 1)
+            rows = islice(every_row, self._header.first_data_line - 1, _EXCEL_ROWS)
             builder.add(*take_columns(self.label, rows, None, columns, rejects))
         return builder.build()
 
@@ -83,9 +84,9 @@ class WorkbookTable(Table):
                 raise damaged(self.label, error) from None
 
 
-def _rows(sheet: Any) -> Iterator[NumberedRow]:
+def _rows(sheet: Any, column_count: int | None = None) -> Iterator[NumberedRow]:
     sheet.reset_dimensions()  # some programs write a wrong size, which would cut the table
-    for number, cells in enumerate(sheet.iter_rows(), 1):
+    for number, cells in enumerate(sheet.iter_rows(max_col=column_count), 1):
         yield number, [_text(cell) for cell in cells[: MAX_COLUMNS + 1]]
 
 
