@@ -6,7 +6,7 @@ import sys
 import typer
 
 from privrec import __version__
-from privrec.cli import budget, data, recommend, run, study
+from privrec.cli import attack, budget, data, recommend, run, study
 from privrec.cli.output import complain
 from privrec.core.errors import InputError, PrivrecError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(run.run)
+app.command()(attack.attack)
 app.command()(recommend.recommend)
 app.command()(study.study)
 app.command()(budget.budget)

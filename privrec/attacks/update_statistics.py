@@ -1,0 +1,110 @@
+"""What the server's view of the updates says about each candidate.
+
+The attacker knows every candidate's data, and so what each would add to an update. It subtracts
+the update that it expects, and measures how far the surprise points the candidate's way.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from flwr.app import Message
+
+from privrec.attacks.block_products import Clipped
+from privrec.attacks.game import Game, InteractionGame
+from privrec.client.host import Host
+from privrec.core.messages import RoundConfig, from_record
+from privrec.datasets.types import Histories
+from privrec.privacy.queries import Tensors
+from privrec.privacy.secure_sum import FixedPoint
+
+#: Rounds beyond this many are pooled with their neighbours, to leave few weights to learn.
+_MOST_STATISTICS = 8
+
+
+class CuriousServer:
+    """Reads a training's messages. Each candidate is judged from its own client's updates.
+
+    Under `secure` it reads only each round's sum, which is all that masks leave to be seen.
+    """
+
+    def __init__(self, game: Game, host: Host) -> None:
+        # The host serves only to build the public model, so it needs no shards.
+        self._game, self._settings, self._job = game, host.settings, host.job
+        self._rounds: dict[int, np.ndarray] = {}
+        self._open: tuple[RoundConfig, Tensors] | None = None
+        self._sum: np.ndarray | None = None
+        self._weights: dict[int, float] = {}
+
+    def hear(self, client: int, request: Message, reply: Message) -> None:
+        if not (reply.has_content() and "arrays" in reply.content):
+            return
+        config = RoundConfig.from_record(request.content["config"])
+        state = from_record(request.content.array_records["arrays"])
+        update = from_record(reply.content.array_records["arrays"])["update"]
+        if self._settings.privacy != "secure":
+            self._study(config, state, {client: 1.0}, update)
+            return
+        if self._open and self._open[0].server_round != config.server_round:
+            self._close_sum()
+        self._open, self._sum = (config, state), update if self._sum is None else self._sum + update
+        self._weights[client] = float(request.content.config_records["terms"]["weight"])  # type: ignore[arg-type]
+
+    def statistics(self, planned_rounds: int) -> np.ndarray:
+        """Candidates × statistics. The width follows the plan, as a model may stop early."""
+        self._close_sum()
+        width = min(planned_rounds, _MOST_STATISTICS)
+        statistics = np.zeros((len(self._game), width))
+        for number, alignment in self._rounds.items():
+            # The first round keeps a column to itself: it is most often of another kind.
+            column = -(-(number - 1) * (width - 1) // max(planned_rounds - 1, 1))
+            statistics[:, column] += alignment
+        return statistics
+
+    def _close_sum(self) -> None:
+        if self._open and self._sum is not None:
+            config, state = self._open
+            self._study(config, state, self._weights, FixedPoint(config.bound).decode(self._sum))
+        self._open, self._sum, self._weights = None, None, {}
+
+    def _study(
+        self, config: RoundConfig, state: Tensors, weights: Mapping[int, float], seen: np.ndarray
+    ) -> None:
+        game, job = self._game, self._job(config)
+        query = job.queries[config.query]
+        weight_of_user = np.zeros(len(game.histories))
+        for client, weight in weights.items():
+            weight_of_user[game.pools[client]] = weight
+        candidates = np.flatnonzero(weight_of_user[game.users])
+        if not len(candidates):
+            return
+
+        def contributions(histories: Histories) -> Clipped:
+            blocks = job.model.contributions(query, state, histories, "cpu")
+            is_clipped = self._settings.privacy != "none" and self._settings.unit != "client"
+            return Clipped(query, blocks, histories.counts > 0, is_clipped)
+
+        users = game.users[candidates]
+        if isinstance(game, InteractionGame):
+            everyone = np.flatnonzero(weight_of_user)
+            row_of = np.searchsorted(everyone, users)
+            absent = contributions(game.known.take(everyone))
+            present = contributions(game.known_with(candidates))
+            left = 1 - np.bincount(row_of, minlength=len(everyone)) / 2
+            expected = absent.total(left * weight_of_user[everyone])
+            surprise = _surprise(seen, expected + present.total(weight_of_user[users] / 2))
+            alignment = present.products(surprise) - absent.products(surprise)[row_of]
+        else:
+            present = contributions(game.histories.take(users))
+            alignment = present.products(_surprise(seen, present.total(weight_of_user[users])))
+        self._rounds.setdefault(config.server_round, np.zeros(len(game)))[candidates] = alignment
+
+
+def _surprise(seen: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """What is left of an update beside the expected one, over its variance for each entry.
+
+    The expectation's scale is fitted, so it may be off by the share of members or by clipping.
+    """
+    length = float(expected @ expected)
+    left = seen - expected * (float(expected @ seen) / length if length else 0.0)
+    variance = float(left @ left) / len(left)
+    return left / variance if variance > 1e-12 * float(seen @ seen) / len(left) else 0 * left
