@@ -23,7 +23,13 @@ from privrec.models.popularity_release import (
     popularity_contributions,
     popularity_query,
 )
-from privrec.models.taste_space import TasteSpace, by_clarity, popularity_share, unit_rows
+from privrec.models.taste_space import (
+    TasteSpace,
+    by_clarity,
+    factor_confidence,
+    popularity_share,
+    unit_rows,
+)
 from privrec.privacy.blocks import Contributions, Gram, Vectors
 from privrec.privacy.queries import Aggregate, Query, Tensors
 
@@ -142,7 +148,9 @@ class ItemCf(Model):
         strengths = np.linalg.norm(state[_VECTORS], axis=0)
         vectors = np.zeros((len(popularity), len(strengths)))
         vectors[head] = state[_VECTORS] / strengths / self._head_weights(state)[:, None]
-        factors = Factors(popularity, vectors, strengths)
+        factors = Factors(
+            popularity, vectors, strengths, confidence=factor_confidence(self.context)
+        )
         return factor_scorer(
             FactorScorerOptions(),
             self.context,

@@ -11,7 +11,7 @@ from privrec.datasets.types import Histories
 from privrec.models.contract import Model, PublicContext, Scorer
 from privrec.models.factor_scorer import Factors, FactorScorerOptions, factor_scorer
 from privrec.models.popularity_release import POPULARITY, popularity_query
-from privrec.models.taste_space import TasteSpace, default_rank, popularity_share
+from privrec.models.taste_space import TasteSpace, default_rank, factor_confidence, popularity_share
 from privrec.privacy.queries import Query, Tensors
 
 #: The name of the items × dim tensor.
@@ -73,7 +73,8 @@ class TasteFactorModel(Model):
         space = TasteSpace.of(state, self.context)
         axes, strengths, _ = np.linalg.svd(state[ITEM_FACTORS], full_matrices=False)
         errors = np.sqrt(state[NOISE_VARIANCE] / (np.mean(strengths**2) or 1)) / space.weights
-        factors = Factors(space.popularity, axes / space.weights[:, None], strengths, errors)
+        vectors, confidence = axes / space.weights[:, None], factor_confidence(self.context)
+        factors = Factors(space.popularity, vectors, strengths, errors, confidence)
         return factor_scorer(
             self.options, self.context, factors, lambda: _FoldInScorer(space, axes, strengths)
         )

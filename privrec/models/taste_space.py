@@ -23,6 +23,7 @@ from privrec.privacy.queries import Tensors
 _CLARITIES = (2, 7, 15, 30, 100, 200, 600)
 _POPULARITY_SHARES = (0.9, 0.5, 0.25, 0.18, 0.07, 0.05, 0.03)
 _RANKS = (2, 4, 7, 11, 20, 30, 48)
+_CONFIDENCES = (0.1, 0.15, 0.3, 0.4, 0.55, 0.7, 1.0)
 _DAMPING_EXPONENTS = (0.2, 0.2, 0.2, 0.25, 0.47, 0.55, 0.57)
 
 #: Keeps the damping of popular items from blowing up rare ones.
@@ -52,6 +53,11 @@ def by_clarity(context: PublicContext, values: tuple[float, ...]) -> float:
 def popularity_share(context: PublicContext) -> float:
     """The part of the budget for popularity: most of it once noise would drown anything finer."""
     return by_clarity(context, _POPULARITY_SHARES)
+
+
+def factor_confidence(context: PublicContext) -> float:
+    """How far the shared scorer should trust learned factors beside popularity and features."""
+    return by_clarity(context, _CONFIDENCES)
 
 
 def default_rank(context: PublicContext) -> int:

@@ -91,3 +91,13 @@ def test_item_noise_estimate_is_near_the_real_noise(name):
     measured = np.var([state["item_factors"] for state in repeats], axis=0).mean(axis=1)
     assert 0.4 < np.median(measured / last.after["noise_variance"]) < 1.5
     assert not train_centrally(build(name), HISTORIES)["noise_variance"].any()
+
+
+@pytest.mark.parametrize("name", ["als", "mf"])
+def test_noise_adjustment_acts_only_under_noise(name):
+    def effect(noise):
+        state = train_centrally(build(name, noise), HISTORIES)
+        off, on = (build(name, noise, noise_adjustment=alpha).scorer(state) for alpha in (0, 1))
+        return np.abs(on.scores(HISTORIES) - off.scores(HISTORIES)).max()
+
+    assert effect(0.0) < 1e-6 < effect(0.5)
