@@ -6,7 +6,7 @@ import sys
 import typer
 
 from privrec import __version__
-from privrec.cli import attack, budget, data, recommend, run, study
+from privrec.cli import attack, audit, budget, data, recommend, run, study
 from privrec.cli.output import complain
 from privrec.core.errors import InputError, PrivrecError
 
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(attack.attack)
+app.command()(audit.audit)
 app.command()(recommend.recommend)
 app.command()(study.study)
 app.command()(budget.budget)

@@ -1,0 +1,87 @@
+"""How far extreme histories really move the real model's sums, against what the plan assumes.
+
+The trials take a model's word for its sensitivity. This checks the word, without noise.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from privrec.client.summing import Summer
+from privrec.datasets.types import Histories
+from privrec.models.contract import Model
+from privrec.models.reference_trainer import training_rounds
+
+_NORM_ORDER = {"gaussian": 2, "laplace": 1, "exponential": np.inf}
+_HISTORY_SIZES = (1, 3, 10, 30, 100, 300)
+#: Ordinary users in the canary's shard, which show a contribution that depends on other users.
+_NEIGHBOURS = 3
+#: Each interaction is added at these points of the order from the commonest item to the rarest.
+_ADDED_AT = (0.0, 0.01, 0.05, 0.2, 0.5, 1.0)
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class LargestMove:
+    #: How far a sum moved, over the sensitivity that its noise was sized for.
+    ratio: float
+    release: str
+    #: The number of items in the larger of the two histories.
+    history_size: int
+    pairs_tried: int
+
+    @property
+    def holds(self) -> bool:
+        return self.ratio <= 1 + _ROUNDING
+
+
+def largest_move(model: Model, train: Histories, rng: np.random.Generator) -> LargestMove:
+    """The worst pair of neighbouring shards, over every round of one training on `train`."""
+    unit, scale = model.context.unit, model.context.rating_scale
+    neighbours = train.take(np.argsort(-train.counts, kind="stable")[:_NEIGHBOURS])
+    ratings = None if scale is None else rng.choice(scale, train.matrix.shape[1])
+    groups = [
+        [_with_canary(neighbours, items, ratings) for items in group]
+        for group in _history_groups(train, unit == "interaction", rng)
+    ]
+    moves = []
+    for done in training_rounds(model, train, seed=int(rng.integers(2**32))):
+        query = done.query
+        summer = Summer(model, query, model.broadcast(query, done.before), "cpu", (0, 0, 0))
+        for smaller, *larger_ones in groups:
+            before = summer.bounded_sum(smaller)
+            for larger in larger_ones:
+                change = summer.bounded_sum(larger) - before
+                moved = np.linalg.norm(change, _NORM_ORDER[query.noise])
+                ratio = float(np.nan_to_num(moved / query.sensitivity(unit), nan=np.inf))
+                moves.append((ratio, query.name, int(larger.counts[-1])))
+    return LargestMove(*max(moves), len(moves))
+
+
+def _history_groups(
+    train: Histories, by_interaction: bool, rng: np.random.Generator
+) -> Iterator[list[np.ndarray]]:
+    """Lists of item sets, in which each set is one unit more than the first."""
+    commonest = np.argsort(-train.matrix.sum(axis=0), kind="stable")
+    items, nothing = len(commonest), commonest[:0]
+    orders = (commonest, commonest[::-1], rng.permutation(items))
+    histories = [order[:size] for size in _HISTORY_SIZES if size < items for order in orders]
+    if not by_interaction:
+        yield [nothing, *histories, commonest]
+        return
+    for history in (nothing, *histories, commonest[1:]):
+        unseen = commonest[~np.isin(commonest, history)]
+        added = unseen[np.unique((np.array(_ADDED_AT) * (len(unseen) - 1)).astype(int))]
+        yield [history, *(np.append(history, item) for item in added)]
+
+
+def _with_canary(neighbours: Histories, items: np.ndarray, ratings: np.ndarray | None) -> Histories:
+    users, matrix = len(neighbours), neighbours.matrix
+    user_index = np.repeat(np.arange(users + 1), np.append(neighbours.counts, len(items)))
+    if ratings is not None and neighbours.ratings is not None:
+        ratings = np.append(neighbours.ratings, ratings[items])
+    else:
+        ratings = None
+    shape = (users + 1, matrix.shape[1])
+    return Histories.from_pairs(user_index, np.append(matrix.indices, items), shape, ratings)
