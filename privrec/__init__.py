@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from privrec.privacy.calculator import budget
     from privrec.runs.folder import Run, load_run
     from privrec.runs.release import Recommendation, Release, load_release
+    from privrec.studies.attacking import attack
+    from privrec.studies.auditing import audit
+    from privrec.studies.runner import Study, study
     from privrec.studies.single import run
 
 __version__ = "0.1.0"
@@ -24,12 +27,16 @@ __all__ = [
     "Run",
     "RunError",
     "Settings",
+    "Study",
+    "attack",
+    "audit",
     "budget",
     "from_frame",
     "load_dataset",
     "load_release",
     "load_run",
     "run",
+    "study",
 ]
 
 # Loaded on first use, so that `import privrec` and `privrec --help` stay quick.
@@ -39,6 +46,9 @@ _HOMES = {
     "privacy.calculator": ("budget",),
     "runs.folder": ("Run", "load_run"),
     "runs.release": ("Recommendation", "Release", "load_release"),
+    "studies.attacking": ("attack",),
+    "studies.auditing": ("audit",),
+    "studies.runner": ("Study", "study"),
     "studies.single": ("run",),
 }
 

@@ -2,17 +2,18 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
 import numpy as np
 
-from privrec.client.host import Host, Job
+from privrec.client.host import Host
+from privrec.client.summing import Summer
+from privrec.core.errors import BudgetExceededError
 from privrec.core.messages import RoundConfig
-from privrec.core.seeds import public_rng
 from privrec.core.settings import EngineSettings, Settings
 from privrec.datasets.types import Histories
-from privrec.privacy.clipping import clip_whole, sum_users
 from privrec.privacy.item_selection import select_items
-from privrec.privacy.ledger import Ledger
+from privrec.privacy.ledger import Ledger, ledger_path
 from privrec.privacy.mechanism import Terms, release
 from privrec.privacy.noise import SecretStreams, pick_top
 from privrec.privacy.plan import Allowance, ClientProfile, selection_event
@@ -31,7 +32,7 @@ class Client:
         shard, folder = host.shards[index], host.ledger_folder
         self.histories = shard.histories
         self.profile = ClientProfile(len(shard.histories), shard.epsilon)
-        path = None if folder is None else folder / f"client-{index}.jsonl"
+        path = None if folder is None else ledger_path(folder, index)
         self.ledger = Ledger(path, shard.epsilon, self.settings.delta, self.settings.unit)
         self.streams = SecretStreams(
             _seeded_key(self.settings, index, shard.histories, shard.epsilon)
@@ -55,41 +56,42 @@ class Client:
         """The flat update: float32, or in fixed point for a secure sum."""
         settings, job = self.settings, self.host.job(config)
         query = job.queries[config.query]
-        total = self._sum(job, query, state, device, config.server_round)
+        histories = self.histories
+        if job.item_index is not None:
+            histories = histories.take_items(job.item_index)
+        seed = settings.seed_of_public_choices
+        summer = Summer(job.model, query, state, device, (seed, self.index, config.server_round))
         if settings.privacy == "none":
+            total = summer.sum(histories, clip=False)
             exact = pick_top(total, query.picks) if query.noise == "exponential" else total
             return exact.astype(np.float32)
-        if terms is None:
-            raise ValueError("a private client sends nothing without noise")
-        shares = 1
-        if settings.privacy == "secure":
-            count = len(config.clients)
-            shares = Allowance.for_round(settings, count).shares(count)
-        terms = Terms(terms.noise_scale, terms.weight, shares)
+        terms = self._accept(terms, query, config)
+        if query.name not in job.rehearsed:
+            summer.rehearse()
+            job.rehearsed.add(query.name)
+        total = summer.bounded_sum(histories)
         noised = release(query, total, terms, settings.unit, self.ledger, self.streams)
         if settings.privacy == "client":
             return noised.astype(np.float32)
         return FixedPoint(config.bound).encode(noised, terms.entry_limit(query, self.profile.users))
 
-    def _sum(self, job: Job, query: Query, state: Tensors, device: str, round_: int) -> np.ndarray:
-        histories, clip = self.histories, self.settings.privacy != "none"
-        if job.item_index is not None:
-            histories = histories.take_items(job.item_index)
-        present = histories.counts > 0
-        if self.settings.unit != "client":
-            contributions = job.model.contributions(query, state, histories, device)
-            return sum_users(query, contributions, present, clip=clip)
-        if not present.any():  # the neighbouring data set, which must add nothing
-            return np.zeros(query.size)
-        rng = public_rng(self.settings.seed_of_public_choices, "batches", self.index, round_)
-        whole = query.flatten(job.model.client_update(query, state, histories, device, rng))
-        return clip_whole(query, whole) if clip else whole
+    def _accept(self, asked: Terms | None, query: Query, config: RoundConfig) -> Terms:
+        """The terms with this client's own count of noise shares. The ledger checks the budget."""
+        settings, count = self.settings, len(config.clients)
+        if asked is None:
+            raise ValueError("a private client sends nothing without noise")
+        least = (settings.noise_multiplier or 0) * (1 - 1e-12)
+        if asked.event(query, settings.unit).noise_multiplier < least:
+            raise BudgetExceededError("the server asked for less noise than --noise-multiplier")
+        if settings.privacy != "secure":
+            return replace(asked, shares=1)
+        return replace(asked, shares=Allowance.for_round(settings, count).shares(count))
 
 
 def _seeded_key(
     settings: Settings, index: int, histories: Histories, epsilon: float
 ) -> bytes | None:
-    """For `--seed`: any other settings or data give other noise, so two runs cannot cancel it."""
+    """For `--seed`: other settings, or another shard or budget of this client, give other noise."""
     if settings.seed is None:
         return None
     described = [settings.model_dump(exclude=_NOT_IN_SEEDED_KEY), index, epsilon]

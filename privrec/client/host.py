@@ -1,7 +1,7 @@
 """The clients that one process serves, and what they share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,8 @@ class Job:
     queries: Mapping[str, Query]
     #: The columns of a privately chosen catalogue, or None for all.
     item_index: np.ndarray | None
+    #: The queries that the model has answered for a made-up user.
+    rehearsed: set[str] = field(default_factory=set)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The in-process engine."""
 
 from collections.abc import Iterable
+from typing import Self
 
 from flwr.app import Message
 
@@ -22,7 +23,7 @@ class LocalGrid(DirectGrid):
         self._nodes = nodes
 
     @classmethod
-    def of(cls, host: Host) -> "LocalGrid":
+    def of(cls, host: Host) -> Self:
         settings, clients = host.settings, len(host.shards)
         # Counting GPUs imports torch, which a model that does not use it should not wait for.
         is_idle = settings.gpus == "auto" and not model_class(settings.model).uses_device

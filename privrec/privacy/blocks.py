@@ -13,6 +13,9 @@ from scipy import sparse as sp
 # A closed-form squared norm can lose digits to cancellation. Adding this share of its largest
 # possible term, thousands of times the rounding error, keeps the result an upper bound.
 _CANCELLATION_MARGIN = 1e-12
+# A user with a larger factor counts as not finite: the other factor's square could underflow to
+# 0, and hide a large product.
+_LARGEST_FACTOR = 1e50
 _GRAM_ROWS_AT_ONCE = 512
 
 
@@ -175,6 +178,8 @@ class Outer:
                 times_basis(left.basis, left.basis).diagonal()
             )
             largest += length * np.sqrt(right_squared)
+            factors = np.maximum(right_squared, _row_dots(left.coefficients, left.coefficients))
+            largest[factors > _LARGEST_FACTOR**2] = np.inf
         return np.maximum(total, 0) + _CANCELLATION_MARGIN * largest**2
 
     def weighted_sum(self, weights: np.ndarray) -> np.ndarray:

@@ -16,6 +16,10 @@ from privrec.privacy.accounting import Event, epsilon_spent, fits_budget
 LEDGER_FORMAT = 1
 
 
+def ledger_path(folder: Path, client: int) -> Path:
+    return folder / f"client-{client}.jsonl"
+
+
 class Ledger:
     """Charges releases against (ε, δ), and refuses the one that would go over.
 

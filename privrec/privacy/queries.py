@@ -28,9 +28,9 @@ class Query:
     #: needs one client, and returns 1 at the `picks` entries that it chose, and 0 elsewhere.
     noise: NoiseKind = "gaussian"
     picks: int = 0
-    #: The model's proof of how far one interaction moves its user's contribution. Under that
-    #: unit, `clip_norm` is the largest norm of any user. Clipping projects onto a ball, which
-    #: cannot stretch a difference, so the bound survives it.
+    #: The model's proof of how far one interaction moves its user's contribution, for any state
+    #: that a server might send. Under that unit, `clip_norm` is the largest norm of any user.
+    #: L2 clipping cannot stretch a difference, so the bound survives it.
     interaction_bound: float | None = None
     #: The mean contribution is a change to the state's tensors of the same names. It passes
     #: through the server's rate and momentum, and the convergence stop watches it.

@@ -11,10 +11,16 @@ from privrec.datasets.types import Dataset
 from privrec.privacy.accounting import Event, epsilon_spent, is_pure
 from privrec.privacy.plan import PrivacyPlan
 
-_UNITS = {"user": "user's history", "client": "client's data", "interaction": "interaction"}
+_UNITS = {
+    "user": "user's history",
+    "client": "client's data",
+    "interaction": "training interaction",
+}
 OUTSIDE = (
     "filtering, splitting and sharding",
-    "the number of users of each client, and whether a client answers",
+    "the number of users of each client, and whether and how quickly a client answers",
+    "whether the item file lists every rated item",
+    "under secure: a client that subtracts its own noise, unless counted among the colluders",
     "tuning, and any early stopping or rate schedule that reads validation data",
     "evaluation figures, result.json and private/",
     "other runs on the same data, whose budgets add to this one",
@@ -57,7 +63,9 @@ def privacy_statement(
         # One user can turn a client's clipped update right round: twice the sensitivity.
         halved = [[replace(e, noise_multiplier=e.noise_multiplier / 2) for e in c] for c in events]
         statement["user_epsilon"] = max(epsilon_spent(charges, plan.delta) for charges in halved)
-        guarantee += f" For one user within a client, ε = {round_up(statement['user_epsilon'])}."
+        guarantee += (
+            f" For one user within a client, ε = {round_up(statement['user_epsilon'])} at that δ."
+        )
     if plan.mechanism == "secure":
         statement["masks"] = settings.masks
         statement["dropouts"] = min((r.allowance.dropouts for r in plan.rounds), default=0)
@@ -86,7 +94,7 @@ def _holds_against(settings: Settings, plan: PrivacyPlan) -> str:
     allowance = smallest.allowance
     who = "a curious server that follows the protocol"
     if not settings.masks:
-        who = "anyone who sees only the sums or the model (masks were skipped)"
+        who = "an outsider who sees only the sums or the model (masks were skipped)"
     return (
         f"{who}, with up to {allowance.dropouts} of a round's {len(smallest.weights)} clients "
         f"dropping out and {allowance.colluders} colluding"
@@ -110,6 +118,11 @@ def _warnings(settings: Settings, dataset: Dataset, plan: PrivacyPlan, delta: fl
     if dataset.rating_scale is not None and not dataset.public_scale:
         warnings.append(
             "The rating scale came from the ratings, so it is unprotected. Give --rating-scale."
+        )
+    if settings.sharding == "taste" or settings.split == "global-time":
+        warnings.append(
+            "With --sharding taste or --split global-time, one user's data can change other "
+            "users' client or training items, and that is unprotected."
         )
     if delta >= 1 / plan.users:
         warnings.append(

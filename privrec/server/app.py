@@ -9,7 +9,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
 from privrec.core.errors import RunError
-from privrec.core.messages import BUDGET_REFUSED, CHOOSE_ITEMS, from_record, to_record
+from privrec.core.messages import CHOOSE_ITEMS, from_record, to_record
 from privrec.core.seeds import public_rng
 from privrec.core.settings import Settings
 from privrec.datasets.types import Catalogue
@@ -33,7 +33,8 @@ class Trained:
     state: Tensors
     plan: PrivacyPlan
     history: list[RoundRecord]
-    #: What each client was charged.
+    #: What the plan charges each client. A round that a client missed, or that convergence cut
+    #: off, still counts: when a run stops depends on the data, so only the whole plan is proved.
     events: list[list[Event]]
 
 
@@ -47,9 +48,8 @@ def coordinate(
     """Train a model with the grid's clients."""
     strategy = load_strategy(settings)
     nodes = find_nodes(grid, settings.clients or 1, settings.timeout)
-    events: list[list[Event]] = [[] for _ in nodes]
     if settings.private_items:
-        catalogue = _choose_catalogue(grid, settings, catalogue, nodes, events)
+        catalogue = _choose_catalogue(grid, settings, catalogue, nodes)
     model, plan = plan_run(
         settings, catalogue, rating_scale, nodes, strategy.sampler, strategy.weighting
     )
@@ -63,10 +63,10 @@ def coordinate(
         evaluate_fn=lambda done, _: progress(done, len(plan.rounds)) if progress else None,
     )
     _check_something_was_learned(plan, strategy.history)
-    for record in strategy.history:
-        round_ = plan.rounds[record.server_round - 1]
-        for client in record.charged if round_.terms else ():
-            events[client].append(round_.terms[client].event(round_.query, plan.unit))
+    events = [[selection_event(settings, n)] if settings.private_items else [] for n in nodes]
+    for round_ in plan.rounds:
+        for client, terms in round_.terms.items():
+            events[client].append(terms.event(round_.query, plan.unit))
     state = model.finish(from_record(result.arrays))
     return Trained(model, state, plan, strategy.history, [merge(each) for each in events])
 
@@ -79,14 +79,12 @@ def server_app(main: Callable[[Grid, Context], None]) -> ServerApp:
 
 
 def _choose_catalogue(
-    grid: Grid, settings: Settings, known: Catalogue, nodes: list[Node], events: list[list[Event]]
+    grid: Grid, settings: Settings, known: Catalogue, nodes: list[Node]
 ) -> Catalogue:
     """The items that some client named. `known` serves only to look up their features."""
     named: set[str] = set()
     requests = (Message(RecordDict(), node.node_id, CHOOSE_ITEMS) for node in nodes)
-    for client, reply in enumerate(exchange(grid, requests, 0, settings.timeout)):
-        if not (reply.has_error() and reply.error.code == BUDGET_REFUSED):
-            events[client].append(selection_event(settings, nodes[client]))
+    for reply in exchange(grid, requests, 0, settings.timeout):
         if reply.has_content():
             named.update(json.loads(str(reply.content["config"]["item-ids"])))
     if len(named) < 2:

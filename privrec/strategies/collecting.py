@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from privrec.core.errors import RunError
-from privrec.core.messages import BUDGET_REFUSED, TRAIN, TRAIN_SECURE, RoundConfig
+from privrec.core.messages import TRAIN, TRAIN_SECURE, RoundConfig
 from privrec.privacy.plan import RoundPlan
 from privrec.privacy.secure_sum import (
     INPUT_STAGE,
@@ -32,9 +32,6 @@ class Collector:
     nodes: Sequence[Node]
     #: The clients whose updates are in the sum.
     included: list[int] = field(default_factory=list)
-    #: The clients that were asked for an update and did not refuse. One that failed may still
-    #: have spent its budget, so it counts.
-    charged: list[int] = field(default_factory=list)
     faults: dict[int, str] = field(default_factory=dict)
     devices: dict[int, tuple[str, str]] = field(default_factory=dict)
 
@@ -51,7 +48,7 @@ class Collector:
         size, is_secure = self.plan.query.size, bool(self.config.clients)
         total: np.ndarray = np.zeros(size, np.uint64 if is_secure else np.float64)
         for reply in replies:
-            client = self._note(reply, is_input=True)
+            client = self._note(reply)
             try:
                 update = read_update(reply, {"update": (size,)})["update"]
                 if (update.dtype == np.uint64) != is_secure:
@@ -83,7 +80,7 @@ class Collector:
                 return message
 
             for reply in exchange(grid, map(request, payloads), 8 * size * is_input, timeout):
-                client = self._note(reply, is_input)
+                client = self._note(reply)
                 if reply.has_content():
                     yield client, dict(reply.content.config_records.get("secure", {}))  # type: ignore[arg-type]
 
@@ -107,12 +104,10 @@ class Collector:
                 )
         return Message(content, self.nodes[client].node_id, message_type)
 
-    def _note(self, reply: Message, is_input: bool) -> int:
+    def _note(self, reply: Message) -> int:
         client = self._clients[reply.metadata.src_node_id]
         if reply.has_error():
             self.faults[client] = reply.error.reason or "it failed"
         elif place := reply.content.config_records.get("config"):
             self.devices[client] = (str(place.get("device", "")), str(place.get("gpu", "")))
-        if is_input and not (reply.has_error() and reply.error.code == BUDGET_REFUSED):
-            self.charged.append(client)
         return client

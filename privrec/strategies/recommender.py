@@ -33,7 +33,6 @@ class RoundRecord:
     server_round: int
     release: str
     included: tuple[int, ...]
-    charged: tuple[int, ...]
     faults: dict[int, str]
     #: For each client that answered: the device that it computed on, and the GPU that it held.
     devices: dict[int, tuple[str, str]]
@@ -155,7 +154,6 @@ class RecommenderStrategy(PrivateFedAvg):
                 collector.config.server_round,
                 collector.plan.query.name,
                 included,
-                tuple(collector.charged),
                 collector.faults,
                 collector.devices,
                 noise_std,

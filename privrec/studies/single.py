@@ -1,14 +1,17 @@
 """One run, from settings to a finished folder."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from privrec.core.errors import RunError
+from privrec.core.data_settings import ReadSettings
+from privrec.core.errors import InputError, RunError
 from privrec.core.files import write_json
 from privrec.core.settings import Settings
 from privrec.datasets.types import Dataset
 from privrec.engines import open_grid
-from privrec.models.registry import model_class, model_options
+from privrec.privacy.accounting import Event, epsilon_spent, merge
+from privrec.privacy.ledger import Ledger, ledger_path
 from privrec.runs.evaluation import evaluate
 from privrec.runs.federation import Federation, federate
 from privrec.runs.folder import (
@@ -24,9 +27,8 @@ from privrec.runs.folder import (
 from privrec.runs.private_files import write_private
 from privrec.runs.release import Release
 from privrec.server.app import Progress, Trained
-from privrec.strategies.recommender import load_strategy
 from privrec.studies.results import build_result
-from privrec.studies.training import check_plan, host_of, train_on
+from privrec.studies.training import check_plan, check_settings, host_of, train_on
 
 
 def run(
@@ -39,15 +41,16 @@ def run(
 ) -> Run:
     """Train, evaluate and write a run's folder: `out`, or a new one under `runs/`.
 
-    A `dataset` is used as it is, in place of the files and filters that the settings name.
+    A `dataset` is used as it is, so the settings must then name no file and no filter.
     `progress` is told the rounds done and the rounds planned.
     """
     started, settings = time.perf_counter(), settings or Settings()
     folder = default_folder(settings.model) if out is None else Path(out)
     # What needs no data is checked first: reading a large file takes a while.
     check_free(folder, overwrite)
-    model_class(settings.model).options_type(**model_options(settings))
-    load_strategy(settings)
+    check_settings(settings)
+    if dataset is not None:
+        settings = _named_after(settings, dataset)
     federation = federate(settings, dataset)
     check_plan(federation)
     with open_grid(host_of(federation, folder.absolute() / LEDGER)) as grid:
@@ -56,10 +59,21 @@ def run(
     return finish_run(folder, federation, trained, started)
 
 
+def _named_after(settings: Settings, dataset: Dataset) -> Settings:
+    for name, field in ReadSettings.model_fields.items():
+        if getattr(settings, name) != field.default:
+            raise InputError(
+                f"the setting {name!r} is about reading data, and a dataset was given: "
+                "pass it to load_dataset or from_frame instead"
+            )
+    return settings.replace(data=dataset.name)
+
+
 def finish_run(folder: Path, federation: Federation, trained: Trained, started: float) -> Run:
     """Evaluate, and fill a claimed folder. The result goes last, as it marks a finished run."""
     model, state = trained.model, trained.state
     evaluation = evaluate(federation, model.scorer(state), model.context.catalogue)
+    trained = replace(trained, events=_checked_against_ledgers(trained, folder / LEDGER))
     result = build_result(federation, trained, evaluation, 0.0)
     try:
         write_private(folder / PRIVATE, federation, evaluation.lists)
@@ -69,3 +83,15 @@ def finish_run(folder: Path, federation: Federation, trained: Trained, started: 
     except OSError as error:
         raise RunError(f"cannot write the run to {folder}: {error}") from error
     return Run(folder, result)
+
+
+def _checked_against_ledgers(trained: Trained, folder: Path) -> list[list[Event]]:
+    """Each client's planned charges, or its ledger's where a retry or a plug-in spent more."""
+    plan, events = trained.plan, list(trained.events)
+    for client, planned in enumerate(trained.events):
+        if (path := ledger_path(folder, client)).exists():
+            charged = merge(
+                Ledger(path, plan.clients[client].epsilon, plan.delta, plan.unit).events()
+            )
+            events[client] = max(planned, charged, key=lambda each: epsilon_spent(each, plan.delta))
+    return events

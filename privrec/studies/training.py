@@ -5,9 +5,11 @@ from pathlib import Path
 from flwr.serverapp import Grid
 
 from privrec.client.host import Host, Shard
+from privrec.core.settings import Settings
 from privrec.engines import open_grid
 from privrec.engines.base import server_context
 from privrec.engines.placement import parse_pins
+from privrec.models.registry import model_class, model_options
 from privrec.runs.federation import Federation
 from privrec.server.app import Progress, Trained, coordinate, server_app
 from privrec.strategies.planning import plan_run
@@ -22,6 +24,12 @@ def host_of(federation: Federation, ledger_folder: Path | None) -> Host:
         for client, users in enumerate(federation.shards)
     }
     return Host(federation.settings, dataset.catalogue, dataset.rating_scale, shards, ledger_folder)
+
+
+def check_settings(settings: Settings) -> None:
+    """Raise any `InputError` about the model's options or a plug-in. It needs no data."""
+    model_class(settings.model).options_type(**model_options(settings))
+    load_strategy(settings)
 
 
 def check_plan(federation: Federation) -> None:

@@ -1,0 +1,29 @@
+"""A strategy of your own. From this folder: privrec run --model mf --strategy server_adam:Adam"""
+
+import numpy as np
+
+from privrec import Settings
+from privrec.models import ServerRate, Tensors
+from privrec.strategies import RecommenderStrategy
+
+
+class Adam(RecommenderStrategy):
+    """Steps with Adam in place of momentum. It sees only noised means, so it costs no privacy."""
+
+    step_size, mean_decay, square_decay = 0.01, 0.5, 0.99
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.moments: dict[str, tuple[int, np.ndarray, np.ndarray]] = {}
+
+    def server_step(self, change: Tensors, rate: ServerRate) -> Tensors:
+        steps = {}
+        for name, latest in change.items():
+            count, mean, square = self.moments.get(name, (0, 0 * latest, 0 * latest))
+            count += 1
+            mean = self.mean_decay * mean + (1 - self.mean_decay) * latest
+            square = self.square_decay * square + (1 - self.square_decay) * latest**2
+            self.moments[name] = count, mean, square
+            spread = np.sqrt(square / (1 - self.square_decay**count)) + 1e-12
+            steps[name] = self.step_size * mean / (1 - self.mean_decay**count) / spread
+        return steps

@@ -1,0 +1,72 @@
+"""Running the model over a shard, to get the one vector that noise is added to."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from privrec.core.seeds import public_rng
+from privrec.datasets.types import Histories
+from privrec.models.contract import Model
+from privrec.privacy.clipping import clip_whole, sum_users
+from privrec.privacy.queries import Query, Tensors
+
+logger = logging.getLogger(__name__)
+_REHEARSAL_ITEMS = 3
+
+
+@dataclass(frozen=True)
+class Summer:
+    model: Model
+    query: Query
+    state: Tensors
+    device: str
+    #: The public seed, the client and the round, which order local mini-batches.
+    batch_seed: tuple[int, int, int]
+
+    def sum(self, histories: Histories, *, clip: bool) -> np.ndarray:
+        model, query, present = self.model, self.query, histories.counts > 0
+        if model.context.unit != "client":
+            contributions = model.contributions(query, self.state, histories, self.device)
+            return sum_users(query, contributions, present, clip=clip)
+        if not present.any():  # the neighbouring data set, which must add nothing
+            return np.zeros(query.size)
+        rng = public_rng(self.batch_seed[0], "batches", *self.batch_seed[1:])
+        whole = query.flatten(model.client_update(query, self.state, histories, self.device, rng))
+        return clip_whole(query, whole) if clip else whole
+
+    def rehearse(self) -> None:
+        """Try a made-up user, so that a broken model or state fails openly, on public values."""
+        context = self.model.context
+        items = np.arange(min(_REHEARSAL_ITEMS, len(context.catalogue)))
+        scale = context.rating_scale
+        ratings = None if scale is None else np.full(len(items), scale[1])
+        made_up = Histories.from_pairs(0 * items, items, (1, len(context.catalogue)), ratings)
+        self.sum(made_up, clip=True)
+
+    def bounded_sum(self, histories: Histories) -> np.ndarray:
+        """The clipped sum, in which a unit that makes the model raise counts as zero.
+
+        An error reply would tell the server, free of noise, that such a history is there.
+        """
+        errors: list[Exception] = []
+        total = self._sum_by_halves(histories, errors)
+        if errors:
+            logger.error(
+                "%s: the model raised on %d histories, which are counted as zero",
+                self.query.name,
+                len(errors),
+                exc_info=errors[0],
+            )
+        return total
+
+    def _sum_by_halves(self, histories: Histories, errors: list[Exception]) -> np.ndarray:
+        try:
+            return self.sum(histories, clip=True)
+        except Exception as error:
+            if len(histories) == 1 or self.model.context.unit == "client":
+                errors.append(error)
+                return np.zeros(self.query.size)
+        middle = len(histories) // 2
+        first = self._sum_by_halves(histories.take(slice(middle)), errors)
+        return first + self._sum_by_halves(histories.take(slice(middle, None)), errors)

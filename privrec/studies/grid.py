@@ -1,0 +1,122 @@
+"""A study file, and the runs that it stands for."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from privrec.core.errors import InputError
+from privrec.core.options import Options
+from privrec.core.settings import Settings, merge_values, read_toml
+
+#: Stands for a table's metrics, where it is named among the rows or as the columns.
+METRIC = "metric"
+
+
+class _Section(Options):
+    spelling: ClassVar[str] = "the study's {name!r}"
+
+
+class AttackSpec(_Section):
+    unit: Literal["user", "interaction"] = "user"
+    #: How many models are trained for each cell, to take turns as target and references.
+    models: int = Field(8, ge=4)
+
+
+class TableSpec(_Section):
+    name: str = Field(pattern=r"^\w[\w.-]*$")
+    title: str = ""
+    rows: list[str] = []
+    columns: str = METRIC
+    metrics: list[str] = Field(["ndcg@10"], min_length=1)
+    #: Keeps the runs whose label on an axis is one of these.
+    where: dict[str, list[str | int | float]] = {}
+
+
+class StudyFile(_Section):
+    title: str = ""
+    seeds: list[int] = Field([0], min_length=1)
+    settings: dict[str, Any] = {}
+    #: Each grid is a product of axes. The study is all of its grids together.
+    grid: list[dict[str, list[Any]]] = [{}]
+    attack: AttackSpec | None = None
+    tables: list[TableSpec] = []
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _one_grid_is_a_list(cls, grid: Any) -> Any:
+        return [grid] if isinstance(grid, dict) else grid
+
+    @property
+    def axes(self) -> list[str]:
+        return list(dict.fromkeys(axis for grid in self.grid for axis in grid))
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run of a study."""
+
+    labels: dict[str, str]
+    seed: int
+    settings: Settings
+
+    def __str__(self) -> str:
+        return ", ".join(f"{k}={v}" for k, v in {**self.labels, "seed": self.seed}.items())
+
+
+def read_study(path: Path) -> StudyFile:
+    study = StudyFile(**read_toml(path))
+    if len(set(study.seeds)) < len(study.seeds):
+        raise InputError(f"{path} repeats a seed, which would narrow its intervals: list each once")
+    for table in study.tables:
+        named = [*table.rows, table.columns, *table.where]
+        if unknown := [axis for axis in named if axis not in (*study.axes, METRIC)]:
+            raise InputError(
+                f"table {table.name!r} names {unknown[0]!r}, which is no axis of the grid: "
+                f"use {', '.join([*study.axes, METRIC])}"
+            )
+        if len(table.metrics) > 1 and METRIC not in named:
+            raise InputError(
+                f"table {table.name!r} has several metrics: add {METRIC!r} to its rows"
+            )
+    return study
+
+
+def expand(study: StudyFile, overrides: Mapping[str, Any]) -> list[Cell]:
+    """Every run, with its settings checked. `overrides` win over the file."""
+    cells = []
+    for grid in study.grid:
+        choices = [_axis(axis, values) for axis, values in grid.items()]
+        for seed, chosen in itertools.product(study.seeds, itertools.product(*choices)):
+            labels = {axis: label for axis, (label, _) in zip(grid, chosen, strict=True)}
+            # Masks cancel exactly, so a study skips them unless it asks.
+            layers = [{"masks": False}, study.settings, *(values for _, values in chosen)]
+            values = merge_values(*layers, overrides)
+            if "seed" in values:
+                raise InputError("a study's runs take their seed from `seeds`: list it there")
+            try:
+                cells.append(Cell(labels, seed, Settings(**values, seed=seed)))
+            except InputError as error:
+                raise InputError(f"the run with {labels or 'these settings'}: {error}") from None
+    if len({str(cell) for cell in cells}) < len(cells):
+        raise InputError(
+            "two runs of the study have the same labels: give each value its own label"
+        )
+    return cells
+
+
+def _axis(axis: str, values: list[Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Each value's label and settings. A table sets several; a plain value sets the axis."""
+    if not values or axis in (METRIC, "seed"):
+        raise InputError(f"the axis {axis!r} needs values, and another name than metric or seed")
+    choices = []
+    for value in values:
+        settings = dict(value) if isinstance(value, dict) else {axis: value, "label": value}
+        label = settings.pop("label", None)
+        if label is None:
+            label = " ".join(f"{name}={each}" for name, each in settings.items())
+        choices.append((str(label), settings))
+    return choices

@@ -1,0 +1,129 @@
+"""A study's tables: the mean over seeds, with its 95% interval."""
+
+import csv
+import io
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from scipy.special import stdtrit
+
+from privrec.core.errors import InputError
+from privrec.core.text import printable
+from privrec.studies.grid import METRIC, Cell, TableSpec
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run's figures by name, or why it has none."""
+
+    cell: Cell
+    figures: dict[str, float | None]
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Entry:
+    mean: float | None
+    #: Half the width of Student's 95% interval; None from one seed.
+    margin: float | None
+    runs: int
+    failed: int
+
+    @classmethod
+    def of(cls, outcomes: Sequence[Outcome], metric: str) -> "Entry":
+        values = [v for each in outcomes if (v := each.figures.get(metric)) is not None]
+        count, margin = len(values), None
+        if count > 1:
+            margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
+        failed = sum(bool(each.error) for each in outcomes)
+        return cls(statistics.fmean(values) if values else None, margin, count, failed)
+
+    def __str__(self) -> str:
+        if self.mean is None:
+            return "failed" if self.failed else "not defined"
+        margin = "" if self.margin is None else f" ± {self.margin:.3f}"
+        return f"{self.mean:.3f}{margin}" + (f" ({self.failed} failed)" if self.failed else "")
+
+
+@dataclass(frozen=True)
+class Table:
+    spec: TableSpec
+    #: By the row's labels and the column's label, in the order of the grid.
+    entries: dict[tuple[tuple[str, ...], str], Entry]
+
+    def markdown(self) -> str:
+        rows = dict.fromkeys(row for row, _ in self.entries)
+        columns = dict.fromkeys(column for _, column in self.entries)
+        lines = [
+            [*self.spec.rows, *columns],
+            *([*row, *(str(self.entries.get((row, c), "")) for c in columns)] for row in rows),
+        ]
+        lines = [[printable(text).replace("|", r"\|") for text in line] for line in lines]
+        widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+        lines.insert(1, ["-" * width for width in widths])
+        padded = (" | ".join(map(str.ljust, line, widths)) for line in lines)
+        return "".join(f"| {line} |\n" for line in padded)
+
+    def csv(self) -> str:
+        header = [*self.spec.rows, self.spec.columns, "mean", "margin_95", "runs", "failed"]
+        lines = [
+            [*row, column, entry.mean, entry.margin, entry.runs, entry.failed]
+            for (row, column), entry in self.entries.items()
+        ]
+        return as_csv([header, *lines])
+
+
+def group(spec: TableSpec, cells: Sequence[Cell]) -> dict[tuple[tuple[str, ...], str], list[int]]:
+    """The positions of the runs behind each entry. They may differ in their seed alone."""
+    wanted = {axis: set(map(str, labels)) for axis, labels in spec.where.items()}
+    groups = defaultdict(list)
+    for position, cell in enumerate(cells):
+        for metric in spec.metrics:
+            labels = {**cell.labels, METRIC: metric}
+            is_shown = all(axis in labels for axis in (*spec.rows, spec.columns))
+            if is_shown and all(labels.get(axis) in kept for axis, kept in wanted.items()):
+                groups[tuple(labels[axis] for axis in spec.rows), labels[spec.columns]].append(
+                    position
+                )
+    if not groups:
+        raise InputError(f"table {spec.name!r} matches no run: check its rows and `where`")
+    for first, *others in ([cells[position] for position in each] for each in groups.values()):
+        if mixed := next((cell for cell in others if cell.labels != first.labels), None):
+            raise InputError(
+                f"table {spec.name!r} would average ({first}) with ({mixed}): "
+                "add the axis that differs to its rows, or narrow it with `where`"
+            )
+    return groups
+
+
+def build_table(spec: TableSpec, outcomes: Sequence[Outcome]) -> Table:
+    entries = {}
+    for (row, column), positions in group(spec, [each.cell for each in outcomes]).items():
+        labels = dict(zip((*spec.rows, spec.columns), (*row, column), strict=True))
+        metric = labels.get(METRIC, spec.metrics[0])
+        entries[row, column] = Entry.of([outcomes[position] for position in positions], metric)
+    return Table(spec, entries)
+
+
+def results_csv(outcomes: Sequence[Outcome], axes: Sequence[str]) -> str:
+    """One row for each run."""
+    names = list(dict.fromkeys(name for each in outcomes for name in each.figures))
+    lines = [
+        [
+            *(each.cell.labels.get(axis) for axis in axes),
+            each.cell.seed,
+            *(each.figures.get(name) for name in names),
+            each.error,
+        ]
+        for each in outcomes
+    ]
+    return as_csv([[*axes, "seed", *names, "error"], *lines])
+
+
+def as_csv(lines: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(lines)
+    return text.getvalue()

@@ -1,0 +1,171 @@
+"""The three ways to run. These start real Ray and Flower processes, on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import tomllib
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+import torch
+from helpers import COUNTS, federation, small_dataset
+
+import privrec
+from privrec import InputError, RunError, Settings
+from privrec.core.settings import EngineSettings
+from privrec.engines.ray_grid import RayGrid
+from privrec.engines.ray_session import keep_ray_local
+from privrec.studies.training import host_of, train_on
+
+ROOT = Path(__file__).parents[2]
+SAME_JOB = {"rounds": 2, "seed": 7, "budgets": "2,4,8", "fraction": 0.7, "sampler": "proportional"}
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def assert_same_model(run, **settings):
+    local = privrec.run(Settings(**SAME_JOB, **settings), out=run.folder.parent / "local")
+    assert run.release.state.keys() == local.release.state.keys()
+    for name, tensor in local.release.state.items():
+        np.testing.assert_allclose(run.release.state[name], tensor, rtol=1e-3, atol=1e-5)
+    assert run.metrics == pytest.approx(local.metrics, abs=1e-3)
+    assert run.privacy == local.privacy
+
+
+def test_ray_starts_itself_and_gives_the_same_model(tmp_path):
+    run = privrec.run(Settings(**SAME_JOB, engine="ray"), out=tmp_path / "ray")
+    assert not ray.is_initialized()
+    assert_same_model(run)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def superlink(environment):
+    """What `flwr run` would start and leave behind. Started here, it can be ended."""
+    port = free_port()
+    command = [
+        "flower-superlink",
+        "--insecure",
+        "--simulation",
+        "--host=127.0.0.1",
+        f"--port={port}",
+    ]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.2)
+            yield {**environment, "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port)}
+        finally:
+            process.terminate()
+
+
+def test_flwr_run_gives_the_same_model(tmp_path):
+    app = tmp_path / "app"
+    shutil.copytree(ROOT / "privrec", app / "privrec", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, app)
+    environment = {
+        **os.environ,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "FLWR_HOME": str(tmp_path / "home"),
+        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    }
+    out = tmp_path / "flower"
+    config = {**SAME_JOB, "out": str(out), "set": "options.scorer=linear"}
+    command = ["flwr", "run", ".", "--stream"]
+    command += ["--federation-config", "num-supernodes=3 client-resources-num-cpus=1"]
+    command += ["--run-config", " ".join(f"{key}={value!r}" for key, value in config.items())]
+    with superlink(environment) as connected:
+        done = subprocess.run(
+            command, cwd=app, env=connected, capture_output=True, text=True, timeout=300
+        )
+    assert f"Saved in   {out}" in done.stdout, done.stdout + done.stderr
+    assert len(list((out / "private" / "ledger").iterdir())) == 3
+    assert_same_model(privrec.load_run(out), options={"scorer": "linear"})
+
+
+def test_every_setting_is_a_key_of_flowers_run_config():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
+    # Flower is the engine there, and a model's options go through `set`.
+    settings = set(Settings.model_fields) - set(EngineSettings.model_fields) - {"options"}
+    expected = {name.replace("_", "-") for name in settings} | {
+        "timeout",
+        "out",
+        "overwrite",
+        "set",
+    }
+    assert set(declared) == expected
+
+
+class TestOnACluster:
+    """A Ray with two logical GPUs, which needs no real one."""
+
+    @pytest.fixture(scope="class", autouse=True)
+    def cluster(self):
+        plug_ins = os.pathsep.join(map(str, (ROOT / "tests" / "support", ROOT / "examples")))
+        with keep_ray_local(), pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", plug_ins)
+            patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+            yield ray.init(address="local", num_cpus=2, num_gpus=2, include_dashboard=False)
+            ray.shutdown()
+
+    def test_it_is_on_loopback_with_no_process_that_asks_the_cloud(self):
+        assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+        assert "dashboard" not in ray._private.worker._global_node.all_processes
+        assert "raylet" in ray._private.worker._global_node.all_processes
+
+    @pytest.mark.parametrize(
+        ("placement", "expected"),
+        [
+            ({"gpus": "auto"}, ["0", "1", "0", "1"]),
+            ({"gpus": "0:1,1:1,3:0", "gpu_fraction": 0.5}, ["1", "1", None, "0"]),
+        ],
+    )
+    def test_each_client_stays_on_its_gpu(self, tmp_path, placement, expected):
+        settings = Settings(model=COUNTS, clients=4, rounds=3, engine="ray", **placement)
+        clients = privrec.run(settings, dataset=small_dataset(), out=tmp_path).result["clients"]
+        assert [client["gpu"] for client in clients] == expected
+        assert {client["device"] for client in clients} == {"cpu"}  # where it really computed
+
+    def test_a_gpu_that_is_not_there_is_refused_before_anything_is_written(self, tmp_path):
+        with pytest.raises(InputError, match="names GPU 2, but 2 are available"):
+            privrec.run(Settings(engine="ray", gpus="2"), out=tmp_path / "run")
+        assert not (tmp_path / "run").exists()
+
+    def test_another_process_attaches_by_address(self, cluster, tmp_path):
+        flags = ["--engine=ray", f"--ray-address={cluster.address_info['gcs_address']}", "--gpus=1"]
+        flags += ["--model=mf", "--strategy=server_adam:Adam", "--rounds=2", "--clients=2"]
+        command = [sys.executable, "-m", "privrec", "run", *flags, f"--out={tmp_path}"]
+        subprocess.run(command, check=True, timeout=300)
+        clients = privrec.load_run(tmp_path).result["clients"]
+        device = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
+        assert [(client["gpu"], client["device"]) for client in clients] == [("1", device)] * 2
+        assert ray.is_initialized()
+
+    def test_a_dead_worker_is_an_error_and_not_a_hang(self):
+        job = federation(model=COUNTS, clients=1, gpus="none")
+        with closing(RayGrid(host_of(job, None))) as grid:
+            grid.close()
+            with pytest.raises(RunError, match="its Ray worker gave no reply"):
+                train_on(grid, job)
+
+
+@needs_cuda
+@pytest.mark.parametrize("engine", ["local", "ray"])
+def test_clients_compute_on_cuda(tmp_path, engine):
+    on_gpu = privrec.run(Settings(**SAME_JOB, model="mf", engine=engine), out=tmp_path / "gpu")
+    assert all(client["device"].startswith("cuda:") for client in on_gpu.result["clients"])
+    assert_same_model(on_gpu, model="mf", gpus="none")

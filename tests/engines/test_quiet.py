@@ -1,0 +1,58 @@
+"""The guards against outside requests, checked by what they set. Nothing is started here."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from ray._private import node, ray_constants, services
+from ray._private.accelerators import tpu
+
+from privrec.core.quiet import QUIET_ENVIRONMENT
+from privrec.engines import ray_session
+
+
+def guards():
+    return {
+        "api server": node.Node.start_api_server is ray_session._do_nothing,
+        "tpu metadata": tpu._get_tpu_metadata is ray_session._do_nothing,
+        "loopback": ray_constants.ENABLE_RAY_CLUSTER is False,
+    }
+
+
+def python(code, **extra):
+    environment = {name: v for name, v in os.environ.items() if name not in QUIET_ENVIRONMENT}
+    command = [sys.executable, "-c", code]
+    return subprocess.check_output(command, env=environment | extra, text=True).split()
+
+
+def test_importing_privrec_turns_reporting_off_even_after_flower():
+    code = (
+        "import flwr.supercore.telemetry as telemetry, privrec, os;"
+        "print(telemetry.FLWR_TELEMETRY_ENABLED, os.environ['FLWR_DISABLE_UPDATE_CHECK'],"
+        " os.environ['RAY_USAGE_STATS_ENABLED'])"
+    )
+    assert python(code) == ["0", "1", "0"]
+
+
+def test_the_flower_app_guards_the_ray_that_flower_will_start():
+    code = (
+        "import privrec.studies.flower_app; from ray._private import node, ray_constants;"
+        "print(node.Node.start_api_server.__name__, ray_constants.ENABLE_RAY_CLUSTER)"
+    )
+    assert python(code, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1") == ["_do_nothing", "False"]
+
+
+@pytest.mark.parametrize(("address", "guarded"), [(None, True), ("127.0.0.1:6379", False)])
+def test_a_ray_of_our_own_starts_under_every_guard(monkeypatch, address, guarded):
+    seen = []
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    monkeypatch.setattr(ray_session.ray, "init", lambda **given: seen.append((given, guards())))
+    with ray_session.ray_session(address):
+        if guarded:
+            assert services.get_node_ip_address() == "127.0.0.1"
+    [(given, during)] = seen
+    assert (given["address"], given["include_dashboard"]) == (address or "local", False)
+    assert set(during.values()) == {guarded}
+    assert not any(guards().values())

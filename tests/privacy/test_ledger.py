@@ -1,0 +1,65 @@
+import stat
+
+import pytest
+
+from privrec import InputError
+from privrec.core.errors import BudgetExceededError
+from privrec.privacy.accounting import Event
+from privrec.privacy.gaussian import gaussian_multiplier
+from privrec.privacy.ledger import Ledger
+
+A_THIRD = Event("gaussian", gaussian_multiplier(1, 1e-5) * 3**0.5 * (1 + 1e-9))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "ledger" / "client.jsonl"
+
+
+def open_ledger(path, unit="user"):
+    return Ledger(path, 1.0, 1e-5, unit)
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_it_stops_at_the_budget(path, on_disk):
+    ledger = open_ledger(path if on_disk else None)
+    assert [ledger.charge(name, A_THIRD) for name in ("a", "b", "a")] == [0, 0, 1]
+    with pytest.raises(BudgetExceededError, match="past its budget of ε = 1"):
+        ledger.charge("c", Event("gaussian", 1000.0))
+    assert ledger.events() == [A_THIRD] * 3
+
+
+def test_processes_that_take_turns_share_one_budget(path):
+    first, second = open_ledger(path), open_ledger(path)
+    for ledger in (first, second, first):
+        ledger.charge("a", A_THIRD)
+    for ledger in (second, open_ledger(path)):
+        with pytest.raises(BudgetExceededError):
+            ledger.charge("b", A_THIRD)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:-9], "cut short"),
+        (lambda text: text + "[]\n", "damaged"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+        (lambda text: text.replace('"user"', '"client"'), "another unit"),
+    ],
+)
+def test_a_damaged_ledger_pays_for_nothing(path, damage, message):
+    open_ledger(path).charge("a", A_THIRD)
+    path.write_text(damage(path.read_text()))
+    ledger = open_ledger(path)
+    for _ in range(2):
+        with pytest.raises(InputError, match=message):
+            ledger.charge("b", A_THIRD)
+
+
+def test_removing_the_file_does_not_refill_the_budget(path):
+    ledger = open_ledger(path)
+    ledger.charge("a", A_THIRD)
+    path.unlink()
+    with pytest.raises(InputError, match="removed"):
+        ledger.charge("b", A_THIRD)

@@ -1,0 +1,234 @@
+"""A run's folder, result and statement, through the Python API."""
+
+import json
+import stat
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import COUNTS, outside_epsilon, small_dataset
+
+import privrec
+from privrec import InputError, RunError, Settings
+from privrec.engines.local import LocalGrid
+from privrec.models.registry import BUILT_IN
+from privrec.privacy.gaussian import gaussian_epsilon
+
+SEED = 918273645
+
+
+@pytest.fixture
+def run(tmp_path):
+    def start(dataset=None, **settings):
+        out = tmp_path / str(len(list(tmp_path.iterdir())))
+        return privrec.run(Settings(**settings), dataset=dataset or small_dataset(), out=out)
+
+    return start
+
+
+def warnings(run):
+    return " ".join(run.privacy["warnings"])
+
+
+def test_the_folder_holds_what_the_docs_say(run):
+    finished = run(seed=SEED)
+    folder, result = finished.folder, json.loads((finished.folder / "result.json").read_text())
+    assert result == finished.result
+    assert (result["config"]["privacy"], result["config"]["clients"]) == ("secure", 10)
+    assert result["dataset"]["synthetic"]
+    assert set(result["timing"]) == {"total_s", "per_round_s", "per_epoch_s"}
+    files = {path.name: path.read_bytes() for path in (folder / "release").iterdir()}
+    assert set(files) == {"model.json", "model.safetensors", "privacy.json"}
+    assert not any(str(SEED).encode() in content for content in files.values())
+    assert not finished.privacy["for_release"]
+    assert "not for release" in warnings(finished)
+    for path in [folder / "private", *(folder / "private").rglob("*")]:
+        assert not stat.S_IMODE(path.stat().st_mode) & 0o077, path
+
+
+@pytest.mark.parametrize("evaluate_on", ["test", "valid"])
+def test_the_metrics_follow_from_the_saved_tables(run, evaluate_on):
+    finished = run(top_k=5, evaluate_on=evaluate_on)
+    split = pd.read_parquet(finished.folder / "private" / "split.parquet")
+    listed = pd.read_parquet(finished.folder / "private" / "recommendations.parquet")
+    joined = listed.merge(split, how="left", on=["user_id", "item_id"])
+    assert not joined.part.isin({"train", "valid"} - {evaluate_on}).any()
+    gains = (1 / np.log2(joined["rank"] + 1) * (joined.part == evaluate_on)).groupby(joined.user_id)
+    wanted = split[split.part == evaluate_on].groupby("user_id").size().clip(upper=5)
+    ideal = wanted.map(lambda count: sum(1 / np.log2(np.arange(count) + 2)))
+    assert (gains.sum() / ideal).mean() == pytest.approx(finished.metrics["ndcg@5"])
+
+
+def test_rating_errors_follow_from_the_release(run):
+    finished = run(model="svd", privacy="none")
+    split = finished.federation().split
+    errors = finished.release.scorer.ratings(split.train)[split.test.matrix.nonzero()]
+    errors = errors - split.test.ratings
+    assert finished.metrics["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)))
+    assert finished.metrics["mae"] == pytest.approx(np.mean(np.abs(errors)))
+
+
+@pytest.mark.parametrize("model", [*BUILT_IN, "co_occurrence:CoOccurrence"])
+def test_every_model_reopens_and_recommends_what_was_evaluated(run, model):
+    reopened = privrec.load_run(run(model=model, clients=3, rounds=2, seed=1).folder)
+    listed = pd.read_parquet(reopened.folder / "private" / "recommendations.parquet")
+    user = listed.user_id.iloc[-1]
+    expected = listed[listed.user_id == user].item_id.tolist()
+    assert [item.item_id for item in reopened.recommend(user)] == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"epsilon": 1},
+        {"privacy": "client", "budgets": "0.5,3", "model": "mf", "fraction": 0.5, "clients": 4},
+        {"noise_multiplier": 4, "delta": 1e-7},
+        {"unit": "interaction", "total_epsilon": 20, "budget_split": "users", "sharding": "size"},
+    ],
+    ids=str,
+)
+def test_an_outside_accountant_recomputes_epsilon_from_the_events(run, settings):
+    privacy = run(**settings).privacy
+    outside = outside_epsilon(privacy["events"], privacy["delta"])
+    assert privacy["epsilon"] == pytest.approx(outside, rel=0.002)
+    assert privacy["epsilon"] == max(client["epsilon"] for client in privacy["clients"])
+
+
+def test_a_request_that_is_delivered_twice_shows_in_the_statement(run, monkeypatch):
+    deliver = LocalGrid.send_and_receive
+    monkeypatch.setattr(
+        LocalGrid, "send_and_receive", lambda grid, sent, timeout: deliver(grid, [*sent, *sent])
+    )
+    privacy = run(model=COUNTS, privacy="client", noise_multiplier=5).privacy
+    assert privacy["epsilon"] == pytest.approx(gaussian_epsilon(5 / 2**0.5, 1e-5))
+
+
+def test_the_unit_client_also_states_a_users_epsilon(run):
+    privacy = run(model="mf", privacy="client", unit="client", rounds=2).privacy
+    halved = [{**e, "noise_multiplier": e["noise_multiplier"] / 2} for e in privacy["events"]]
+    assert privacy["user_epsilon"] == pytest.approx(outside_epsilon(halved, 1e-5), rel=0.002)
+    assert "For one user" in privacy["guarantee"]
+
+
+def test_laplace_popularity_is_pure(run):
+    privacy = run(model="popularity", epsilon=2, options={"noise": "laplace"}).privacy
+    assert (privacy["epsilon"], privacy["delta"]) == (pytest.approx(2), 0)
+
+
+def test_the_exponential_mechanism_is_charged_with_the_rest(run):
+    options = {"item_choice": "exponential", "frequent_items": 20}
+    privacy = run(model="item-cf", clients=1, options=options).privacy
+    assert {event["kind"] for event in privacy["events"]} == {"exponential", "gaussian"}
+    as_gaussian = [{**event, "kind": "gaussian"} for event in privacy["events"]]
+    assert outside_epsilon(as_gaussian, 1e-5) == pytest.approx(4, rel=0.002)
+
+
+def test_the_statement_warns_of_what_is_unprotected(run):
+    assert warnings(run(model=COUNTS)) == ""
+    assert "1 in 240 users" in warnings(run(model=COUNTS, delta=1 / 240))
+    derived = replace(small_dataset(), public_catalogue=False, public_scale=False)
+    text = warnings(run(derived, model=COUNTS, sharding="taste"))
+    assert all(word in text for word in ("catalogue came from", "scale came from", "taste"))
+
+
+def test_without_privacy_no_epsilon_is_claimed(run):
+    finished = run(model="popularity", privacy="none", epsilon=1, dim=4)
+    assert (finished.privacy["epsilon"], finished.privacy["events"]) == (None, [])
+    assert finished.result["notes"] == [
+        "--dim has no effect with --model popularity.",
+        "--epsilon has no effect with --privacy none.",
+    ]
+
+
+def test_clients_that_were_never_sampled_are_named(run):
+    [note] = run(model=COUNTS, rounds=3, budgets="1,80,1,80", fraction=0.5).result["notes"]
+    assert "never sampled, so their users shaped nothing: 0, 2." in note
+
+
+def test_held_out_users_and_held_back_items_never_reach_training(run):
+    finished = run(model=COUNTS, privacy="none", holdout=0.25)
+    split = pd.read_parquet(finished.folder / "private" / "split.parquet")
+    users = pd.read_parquet(finished.folder / "private" / "users.parquet")
+    assert (users.client < 0).sum() == finished.result["dataset"]["users_held_out"] == 60
+    used = split[(split.part == "train") & split.user_id.isin(users.user_id[users.client >= 0])]
+    counts = used.item_id.value_counts().reindex(finished.release.catalogue.item_ids, fill_value=0)
+    np.testing.assert_allclose(finished.release.state["counts"], counts)
+
+
+def test_a_private_catalogue_leaves_out_an_item_with_one_user(run):
+    rng = np.random.default_rng(0)
+    rows = [(f"u{u}", f"common-{i}") for u in range(400) for i in rng.permutation(20)[:10]]
+    rows += [("u0", f"telltale-{i}") for i in range(5)]
+    dataset = privrec.from_frame(pd.DataFrame(rows, columns=["user", "item"]))
+    finished = run(dataset, private_items=0.3, clients=2)
+    released = b"".join(path.read_bytes() for path in (finished.folder / "release").iterdir())
+    assert b"telltale" not in released
+    assert len(finished.release.catalogue) == 20
+    assert "catalogue" not in warnings(finished)
+    assert len(finished.recommend("u0", 3)) == 3
+
+    selection, *_ = events = finished.privacy["events"]
+    assert selection["kind"] == "item_selection"
+    as_gaussian = [{**event, "kind": "gaussian"} for event in events]
+    assert outside_epsilon(as_gaussian, 1e-5 - selection["delta"]) == pytest.approx(4, rel=0.002)
+    assert b"telltale" in (run(dataset).folder / "release" / "model.json").read_bytes()
+    with pytest.raises(RunError, match="too few to recommend from"):
+        run(dataset, private_items=0.3, epsilon=0.01)
+
+
+def test_a_column_assigns_clients_and_a_file_their_budgets(run, tmp_path):
+    rows = [(u, i, "shop" if u < 10 else "app") for u in range(30) for i in range(u % 5, 15)]
+    frame = pd.DataFrame(rows, columns=["user", "item", "site"])
+    (tmp_path / "budgets.csv").write_text("client,epsilon\nshop,1\napp,2\n")
+    dataset = privrec.from_frame(frame, client_column="site")
+    finished = run(dataset, privacy="client", budgets=str(tmp_path / "budgets.csv"))
+    named = zip(finished.result["clients"], finished.privacy["clients"], strict=True)
+    assert {c["name"]: (c["users"], p["budget"]) for c, p in named} == {
+        "shop": (10, 1),
+        "app": (20, 2),
+    }
+
+
+def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_can_start(tmp_path):
+    first = privrec.run(Settings(model=COUNTS), out=tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="add --overwrite"):
+        privrec.run(Settings(model="random"), out=tmp_path)
+    with pytest.raises(InputError, match="clients"):
+        privrec.run(Settings(clients=10**6), out=tmp_path, overwrite=True)
+    assert privrec.load_run(tmp_path).result == first.result
+    privrec.run(Settings(model="random"), out=tmp_path, overwrite=True)
+    assert privrec.load_run(tmp_path).result["config"]["model"] == "random"
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_someone_elses_folder_is_never_cleared(tmp_path):
+    (tmp_path / "private").mkdir()
+    with pytest.raises(InputError, match="choose another --out"):
+        privrec.run(Settings(model=COUNTS), out=tmp_path, overwrite=True)
+
+
+def test_filters_cannot_be_silently_ignored(run):
+    with pytest.raises(InputError, match="pass it to load_dataset"):
+        run(min_count=5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["result.json", "release/model.json", "release/model.safetensors", "private/split.parquet"],
+)
+def test_a_damaged_file_is_refused_by_name(run, name):
+    folder = run(model=COUNTS).folder
+    (folder / name).write_bytes((folder / name).read_bytes()[:50])
+    with pytest.raises(InputError, match=f"{name} is damaged"):
+        privrec.load_run(folder).recommend("1")
+
+
+def test_a_later_format_is_refused(run):
+    finished = run(model=COUNTS)
+    (finished.folder / "result.json").write_text(
+        json.dumps({**finished.result, "format_version": 2})
+    )
+    with pytest.raises(InputError, match="upgrade"):
+        privrec.load_run(finished.folder)

@@ -1,0 +1,74 @@
+"""Small models, samplers and weightings that tests load as module:Class."""
+
+import numpy as np
+
+from privrec.models import Model, Options, Query, Scorer, Vectors
+from privrec.strategies import Sampler, Weighting
+
+
+class CountsOptions(Options):
+    rounds: int = 1
+    gain: float = 1.0
+    clip_norm: float = 1.0
+    step: bool = False
+    noise: str = "gaussian"
+    #: It raises on any history with this item.
+    fail_on: int = -1
+
+
+class Counts(Model):
+    """Each user contributes `gain` at each liked item. As a step, it moves towards their mean."""
+
+    options_type = CountsOptions
+
+    def schedule(self):
+        options, shapes = self.options, {"counts": (len(self.context.catalogue),)}
+        return [
+            Query(
+                f"counts-{t}",
+                shapes,
+                share=t + 1,
+                clip_norm=options.clip_norm,
+                noise=options.noise,
+                step=options.step,
+                interaction_bound=options.gain,
+            )
+            for t in range(options.rounds)
+        ]
+
+    def initial_state(self, rng):
+        return {"counts": np.zeros(len(self.context.catalogue))}
+
+    def contributions(self, query, state, histories, device):
+        if self.options.fail_on in histories.matrix.indices:
+            raise ValueError(f"a secret: {histories.matrix.indices[:5]}")
+        liked = self.options.gain * histories.matrix
+        if not query.step:
+            return {"counts": Vectors(liked)}
+        return {"counts": Vectors(liked, -np.ones((len(histories), 1)), state["counts"][:, None])}
+
+    def scorer(self, state):
+        return SameForAll(state["counts"])
+
+
+class SameForAll(Scorer):
+    def __init__(self, values):
+        self.values = values
+
+    def scores(self, histories):
+        return np.tile(self.values, (len(histories), 1))
+
+
+class FirstClients(Sampler):
+    def log_weights(self, epsilons):
+        return -1000.0 * np.arange(len(epsilons))
+
+
+class Squares(Weighting):
+    def weights(self, users, noise_std, shared_noise):
+        return users**2
+
+
+class Negative(Weighting):
+    def weights(self, users, noise_std, shared_noise):
+        return -users
