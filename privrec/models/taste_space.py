@@ -23,7 +23,7 @@ from privrec.privacy.queries import Tensors
 _CLARITIES = (2, 7, 15, 30, 100, 200, 600)
 _POPULARITY_SHARES = (0.9, 0.5, 0.25, 0.18, 0.07, 0.05, 0.03)
 _RANKS = (2, 4, 7, 11, 20, 30, 48)
-_CONFIDENCES = (0.1, 0.15, 0.3, 0.4, 0.55, 0.7, 1.0)
+_CONFIDENCES = (0.1, 0.15, 0.25, 0.3, 0.35, 0.35, 0.35)
 _DAMPING_EXPONENTS = (0.2, 0.2, 0.2, 0.25, 0.47, 0.55, 0.57)
 
 #: Keeps the damping of popular items from blowing up rare ones.
