@@ -1,5 +1,6 @@
 """Lower bounds on ε from the scores of trials with and without a canary. It knows no models."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,6 +9,9 @@ import numpy as np
 from scipy.special import betaincinv, ndtri
 
 from privrec.privacy.gaussian import gaussian_epsilon
+
+#: Thresholds are compared by very cautious limits, or a few lucky scores in a tail would win.
+_TUNING_RISK = 1e-6
 
 
 @dataclass(frozen=True)
@@ -21,14 +25,13 @@ class Sides:
 def clopper_pearson_bound(tuning: Sides, counted: Sides, delta: float, risk: float) -> float:
     """An ε that any (ε, δ)-private mechanism must reach, but for a chance of `risk`."""
 
-    def epsilon(false_positive: np.ndarray, false_negative: np.ndarray) -> np.ndarray:
-        ratios = np.maximum(
+    def ratio(false_positive: np.ndarray, false_negative: np.ndarray) -> np.ndarray:
+        return np.maximum(
             (1 - delta - false_negative) / false_positive,
             (1 - delta - false_positive) / false_negative,
         )
-        return np.log(np.maximum(ratios, 1))
 
-    return _at_tuned_threshold(epsilon, tuning, counted, risk)
+    return math.log(max(_at_tuned_threshold(ratio, tuning, counted, risk), 1))
 
 
 def gaussian_dp_bound(tuning: Sides, counted: Sides, delta: float, risk: float) -> float:
@@ -54,7 +57,7 @@ def _at_tuned_threshold(
     """The figure on the counted trials. A threshold chosen on those would flatter it."""
     values = np.unique(np.concatenate([tuning.absent, tuning.present]))
     thresholds = np.append((values[:-1] + values[1:]) / 2, values[-1])
-    best = thresholds[[np.argmax(figure(*_error_limits(tuning, thresholds, risk)))]]
+    best = thresholds[[np.argmax(figure(*_error_limits(tuning, thresholds, _TUNING_RISK)))]]
     return float(figure(*_error_limits(counted, best, risk))[0])
 
 

@@ -86,7 +86,11 @@ class CanaryModel(Model):
         rng: np.random.Generator,
     ) -> Tensors:
         held = np.bincount(histories.matrix.indices, minlength=len(self.context.catalogue))
-        return {name: table.T @ held for name, table in self._tables(query.name).items()}
+        # `held @ table`, without SciPy's overhead, which a run for each trial would multiply.
+        return {
+            name: np.bincount(table.indices, table.data * held.repeat(np.diff(table.indptr)))
+            for name, table in self._tables(query.name).items()
+        }
 
     def scorer(self, state: Tensors) -> Scorer:
         raise TypeError("canaries are audited, and recommend nothing")

@@ -20,6 +20,7 @@ _NEIGHBOURS = 3
 #: Each interaction is added at these points of the order from the commonest item to the rarest.
 _ADDED_AT = (0.0, 0.01, 0.05, 0.2, 0.5, 1.0)
 _ROUNDING = 1e-6
+_LARGEST_FLOAT = np.finfo(float).max
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class LargestMove:
     #: The number of items in the larger of the two histories.
     history_size: int
     pairs_tried: int
+    #: The largest ratio in each release.
+    by_release: dict[str, float]
 
     @property
     def holds(self) -> bool:
@@ -54,9 +57,12 @@ def largest_move(model: Model, train: Histories, rng: np.random.Generator) -> La
             for larger in larger_ones:
                 change = summer.bounded_sum(larger) - before
                 moved = np.linalg.norm(change, _NORM_ORDER[query.noise])
-                ratio = float(np.nan_to_num(moved / query.sensitivity(unit), nan=np.inf))
+                # A sum that is not finite gives the canary away, so it counts as the largest move.
+                ratio = float(np.nan_to_num(moved / query.sensitivity(unit), nan=_LARGEST_FLOAT))
                 moves.append((ratio, query.name, int(larger.counts[-1])))
-    return LargestMove(*max(moves), len(moves))
+    by_release = {name: ratio for ratio, name, _ in sorted(moves)}
+    in_order = {query.name: by_release[query.name] for query in model.schedule()}
+    return LargestMove(*max(moves), len(moves), in_order)
 
 
 def _history_groups(
