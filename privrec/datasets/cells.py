@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from privrec.core.errors import InputError
 from privrec.datasets.quoting import quote
-from privrec.datasets.records import Labels
+from privrec.datasets.records import Labels, renumber
 
 #: Says where a row is, for a message.
 Place = Callable[[int], str]
@@ -19,6 +19,7 @@ Place = Callable[[int], str]
 MISSING = frozenset(["", "-", "?", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "\\n"])
 _LARGEST = 1e19  # above any time in nanoseconds, and far from overflowing a sum of squares
 _EXACT_INTEGERS = 2.0**53
+_COUNTED_DIGITS = 7
 _TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _PADDING = "\0\ufeff\u200b \t\r\n\xa0\u3000"
 _TOTALS = re.compile(r"(grand )?totals?:?|sum:?", re.I)
@@ -52,6 +53,8 @@ def first_row(matches: np.ndarray) -> int:
 
 def parse_labels(column: pa.ChunkedArray) -> Labels:
     """Ids as they were typed, less the spaces around them. An empty cell gives the name ""."""
+    if (counted := _counted_labels(column)) is not None:
+        return counted
     codes, values = distinct(column)
     if pa.types.is_floating(values.type):  # whole numbers that an empty cell turned into floats
         values = pa.array(map(_float_id, values.to_pylist()), pa.string())
@@ -99,6 +102,27 @@ def checked(values: np.ndarray) -> Parsed:
     """These values, with infinities and absurd sizes marked as unreadable."""
     unreadable = (values > _LARGEST) | (values < -_LARGEST)
     return Parsed(np.where(unreadable, np.nan, values) if unreadable.any() else values, unreadable)
+
+
+def _counted_labels(column: pa.ChunkedArray) -> Labels | None:
+    """The labels, if all are small whole numbers: counting those is far faster than hashing."""
+    if column.type != pa.string() or column.null_count:
+        return None
+    numbers = np.empty(len(column), np.int32)
+    start = typed_digits = 0
+    for chunk in filter(len, column.chunks):
+        lengths = pc.binary_length(chunk).to_numpy()
+        if lengths.max() > _COUNTED_DIGITS or pc.ascii_is_decimal(chunk).false_count:
+            return None
+        numbers[start : start + len(chunk)] = chunk.cast(pa.int32()).to_numpy()
+        start, typed_digits = start + len(chunk), typed_digits + int(lengths.sum())
+    plain_digits = len(numbers) + sum(
+        np.count_nonzero(numbers >= 10**power) for power in range(1, _COUNTED_DIGITS)
+    )
+    if typed_digits != plain_digits:  # some have leading zeros, and 007 is not 7
+        return None
+    used, codes = renumber(numbers)
+    return Labels(codes, list(map(str, used.tolist())))
 
 
 def _float_id(value: float | None) -> str:

@@ -124,6 +124,7 @@ def assign_roles(table: Table, settings: ReadSettings, item_first: bool = False)
                 f"{table.label} ({table.description}) has no {role} column among "
                 f"{quote_all(table.names) or 'its columns'}: name it with --{role}-column; if the "
                 "columns are misread, set --separator or --header-line"
+                + ("; an item file goes after --items" if "item" in roles else "")
             )
     return roles
 

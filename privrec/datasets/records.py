@@ -40,7 +40,8 @@ class Labels(NamedTuple):
 
 def renumber(index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The values that occur, and each entry's position among them."""
-    used = np.bincount(index) > 0
+    used = np.zeros(index.max() + 1, dtype=bool)
+    used[index] = True
     return np.flatnonzero(used), (np.cumsum(used, dtype=np.int32) - 1)[index]
 
 

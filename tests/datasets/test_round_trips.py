@@ -178,3 +178,10 @@ def test_json_numbers_are_ids_as_typed(read):
     assert read("\n".join(lines)).user_ids == ("7", "007", str(10**25), str(10**25 + 1))
     with pytest.raises(InputError, match=r"line 1.*is a list"):
         read('{"user": "a", "item": [1, 2]}')
+
+
+@pytest.mark.parametrize(
+    "ids", [("0", "7", "10"), ("7", "07", "007"), ("16", "0x10"), ("1", "9" * 19)]
+)
+def test_ids_that_look_like_numbers_stay_apart(read, ids):
+    assert read("user,item\n" + "".join(f"{user},1\n" for user in reversed(ids))).user_ids == ids
