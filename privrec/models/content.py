@@ -7,16 +7,17 @@ import numpy as np
 from privrec.core.errors import InputError
 from privrec.datasets.types import Histories
 from privrec.models.contract import PublicContext, Scorer
-from privrec.models.item_features import ItemFeatures, summed_likeness
+from privrec.models.item_features import ItemFeatures, summed_likeness, unit_rows
 from privrec.models.popularity import Popularity, PopularityOptions
 from privrec.privacy.queries import Tensors
 
 _POPULARITY_POWER = 0.385
-_RIDGE = 0.013
+_RIDGE = 0.026
 #: A profile is shrunk as if the user also held this many items of average taste.
-_PRIOR_HISTORY = 32
+_PRIOR_HISTORY = 4
 _TASTE_WEIGHT = 0.35
-_LIKENESS_WEIGHT = 0.1
+_CATEGORY_LIKENESS = 0.5
+_TAG_LIKENESS = 8.0
 
 
 class ContentOptions(PopularityOptions):
@@ -54,7 +55,7 @@ class ProfileScorer(Scorer):
     """The dot product of an item's features with their mean over the user's history."""
 
     def __init__(self, features: ItemFeatures, popularity: np.ndarray) -> None:
-        self._features = features.matrix.astype(np.float32)
+        self._features = unit_rows(features.joined(categories=1, tags=1, numbers=1))
         self._tie_break = (1e-5 * popularity).astype(np.float32)
 
     def scores(self, histories: Histories) -> np.ndarray:
@@ -76,12 +77,14 @@ class LiftScorer(Scorer):
         covariance = centred.T @ (chance[:, None] * centred) + _RIDGE * np.eye(centred.shape[1])
         self._inward = centred.astype(np.float32)
         self._outward = (_TASTE_WEIGHT * np.linalg.solve(covariance, centred.T)).astype(np.float32)
-        self._features = features.matrix.astype(np.float32)
+        self._features = features.joined(
+            categories=_CATEGORY_LIKENESS, tags=_TAG_LIKENESS, numbers=0
+        )
         self._prior = (popularity**_POPULARITY_POWER).astype(np.float32)
 
     def scores(self, histories: Histories) -> np.ndarray:
         matrix = histories.matrix.astype(np.float32)
         lift = (matrix @ self._inward) @ self._outward
-        lift += _LIKENESS_WEIGHT * summed_likeness(matrix, self._features)
+        lift += summed_likeness(matrix, self._features)
         lift /= (histories.counts + _PRIOR_HISTORY).astype(np.float32)[:, None]
         return self._prior * (1 + lift)

@@ -7,20 +7,29 @@ from scipy import sparse
 
 from privrec.datasets.types import Catalogue
 
-_TAG_WEIGHT = 0.3
-_NUMBER_WEIGHT = 0.8
 _NUMBER_BINS = 8
+_WORD_PREFIX = "word="
+#: The weights of labels and numbers in the dense columns, where categories have 1.
+_LABEL_WEIGHT = 0.15
+_NUMBER_WEIGHT = 1.5
+#: The most dense columns for each kind.
 _CATEGORY_RANK = 40
-_TAG_RANK = 16
+_LABEL_RANK = 16
 _NUMBER_RANK = 24
 
 
 class ItemFeatures:
-    """Categories, tags and numbers as rows of length at most 1, apart and together."""
+    """Each kind of feature as a sparse matrix whose rows have length 1, or 0 where unknown.
+
+    Words are kept apart from the other tags, the labels, as a title's many rare words would
+    otherwise drown a brand or a city.
+    """
 
     def __init__(self, catalogue: Catalogue) -> None:
+        is_word = np.array([name.startswith(_WORD_PREFIX) for name in catalogue.tag_names], bool)
         self.categories = _by_rarity(catalogue.categories)
-        self.tags = _by_rarity(catalogue.tags)
+        self.labels = _by_rarity(catalogue.tags[:, np.flatnonzero(~is_word)])
+        self.words = _by_rarity(catalogue.tags[:, np.flatnonzero(is_word)])
         #: Items × numbers: each value's rank from 0 to 1, so that scale and outliers do not matter.
         self.ranks = _ranks(catalogue.numbers)
         self.numbers = _soft_bins(self.ranks)
@@ -31,19 +40,21 @@ class ItemFeatures:
         known_numbers = np.isfinite(catalogue.numbers).any()
         return bool(catalogue.categories.nnz or catalogue.tags.nnz or known_numbers)
 
-    @cached_property
-    def matrix(self) -> sparse.csr_array:
-        """Items × all features. A row has length 1, or 0 if nothing is known about the item."""
-        groups = [self.categories, _TAG_WEIGHT * self.tags, _NUMBER_WEIGHT * self.numbers]
-        return _unit_rows(sparse.hstack(groups, format="csr"))
+    def joined(self, *, categories: float, tags: float, numbers: float) -> sparse.csr_array:
+        """All kinds side by side, in float32. A dot product weighs each kind's cosine as given."""
+        kinds = (self.categories, self.labels, self.words, self.numbers)
+        weighted = zip(kinds, np.sqrt([categories, tags, tags, numbers]), strict=True)
+        joined = sparse.hstack([kind * weight for kind, weight in weighted], format="csr")
+        joined.eliminate_zeros()
+        return sparse.csr_array(joined, dtype=np.float32)
 
     @cached_property
     def dense(self) -> np.ndarray:
-        """Items × a few dozen columns: the main directions of each kind of feature."""
+        """Items × a few dozen columns: the main directions of each kind but words."""
         return np.column_stack(
             [
                 _main_directions(self.categories, _CATEGORY_RANK),
-                _TAG_WEIGHT * _main_directions(self.tags, _TAG_RANK),
+                _LABEL_WEIGHT * _main_directions(self.labels, _LABEL_RANK),
                 _NUMBER_WEIGHT * _main_directions(self.numbers, _NUMBER_RANK),
             ]
         )
@@ -57,7 +68,8 @@ def summed_likeness(histories: sparse.csr_array, features: sparse.csr_array) -> 
     return np.ascontiguousarray((features @ profiles.T.toarray(order="C")).T)
 
 
-def _unit_rows(matrix: sparse.csr_array) -> sparse.csr_array:
+def unit_rows(matrix: sparse.csr_array) -> sparse.csr_array:
+    """Each row scaled to length 1. An empty row stays empty."""
     lengths = np.sqrt(matrix.multiply(matrix).sum(axis=1))
     return sparse.csr_array(sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ matrix)
 
@@ -67,7 +79,7 @@ def _by_rarity(indicators: sparse.csr_array) -> sparse.csr_array:
     items = indicators.shape[0]
     holders = indicators.sum(axis=0)
     useful = np.flatnonzero((holders > 1) & (holders < items))
-    return _unit_rows(sparse.csr_array(indicators[:, useful] * np.log(items / holders[useful])))
+    return unit_rows(sparse.csr_array(indicators[:, useful] * np.log(items / holders[useful])))
 
 
 def _ranks(numbers: np.ndarray) -> np.ndarray:
@@ -86,7 +98,7 @@ def _soft_bins(ranks: np.ndarray) -> sparse.csr_array:
     """Overlapping bins for each number, so that near values are alike."""
     distance = np.abs(ranks[:, :, None] * (_NUMBER_BINS - 1) - np.arange(_NUMBER_BINS))
     closeness = np.fmax(1 - distance / 1.5, 0)  # fmax turns an unknown value into 0
-    return _unit_rows(sparse.csr_array(closeness.reshape(len(ranks), -1)))
+    return unit_rows(sparse.csr_array(closeness.reshape(len(ranks), -1)))
 
 
 def _main_directions(matrix: sparse.csr_array, rank: int) -> np.ndarray:

@@ -22,6 +22,11 @@ def blur(context: PublicContext) -> float:
     return ratio / (ratio + _HALF_BLUR)
 
 
+def between_by_blur(context: PublicContext, clear: float, drowned: float) -> float:
+    """A constant that moves in a straight line between its values at the ends of `blur`."""
+    return clear + (drowned - clear) * blur(context)
+
+
 def by_blur(context: PublicContext, clear: float, drowned: float) -> float:
     """A positive constant that moves geometrically between its values at the ends of `blur`."""
     return float(clear * (drowned / clear) ** blur(context))

@@ -12,7 +12,7 @@ from privrec.models.content import LiftScorer
 from privrec.models.contract import Model, Scorer
 from privrec.models.factor_scorer import Factors, FactorScorerOptions, factor_scorer
 from privrec.models.item_features import ItemFeatures
-from privrec.models.noise_level import blur, by_blur, noise_ratio
+from privrec.models.noise_level import between_by_blur, by_blur, noise_ratio
 from privrec.models.popularity import PopularityScorer
 from privrec.models.popularity_release import (
     POPULARITY,
@@ -26,7 +26,7 @@ from privrec.models.subspace_messages import (
     interaction_probe,
     user_messages,
 )
-from privrec.models.taste_prior import TastePrior, item_weights, unit
+from privrec.models.taste_prior import POPULARITY_OFFSET, TastePrior, item_weights, respread, unit
 from privrec.privacy.blocks import Contributions
 from privrec.privacy.queries import Aggregate, Query, Tensors
 
@@ -34,29 +34,31 @@ from privrec.privacy.queries import Aggregate, Query, Tensors
 PRODUCT = "product"
 
 #: Above this `noise_ratio` no taste can be learned, and popularity gets the whole budget.
-_HOPELESS_NOISE = 0.35
+_HOPELESS_NOISE = 0.15
 #: Below this confidence in the strongest taste, the scorer uses none.
 _LEAST_CONFIDENCE = 0.1
 _ROUNDS = 5
 _MOST_DIM = 64
 _DIM_AT_UNIT_NOISE = 1.4
 _DIM_POWER = 0.64
-#: Popularity's budget over that of all iterations, without noise and when it drowns everything.
-_POPULARITY_ODDS = (0.05, 0.53)
-#: Later probes are better, so round t's share of the budget, and its say, grow as this power.
-_LATE_ROUND_POWER = 0.7
-_FLATTENING = (0.65, -0.05)
-_CUTOFF = 0.15
-_SPREAD_POWER = 0.63
-_FEATURE_PRIOR = 3.3
-#: A taste's variance is taken to be at least this many times the noise's.
-_LEAST_SIGNAL = 8.5
-#: The signal-to-noise ratio at which a taste is half trusted.
-_HALF_TRUST = 30.0
-#: The probe lengthens a taste by its strength to minus this power, so weak ones get heard.
-_WHITENING = 0.38
-#: Directions weaker than this share of the strongest are rounding error, and fade out.
-_NEGLIGIBLE = 1e-3
+# A pair holds a constant's value without noise, and where noise drowns everything.
+#: Popularity's budget over that of all iterations.
+_POPULARITY_ODDS = (0.02, 2.2)
+_FLATTENING = (0.62, -0.15)
+_CUTOFF = (0.13, 0.45)
+_SPREAD_POWER = 0.58
+_FEATURE_PRIOR = 20.0
+#: When a taste is shrunk, its energy is taken to be at least this many times the noise's.
+_LEAST_SIGNAL = 1.8
+#: The ratio of a taste's energy to the noise's at which it is half trusted.
+_HALF_TRUST = 0.066
+#: The probe lengthens a taste by its strength to minus this power, so that weak ones are heard.
+_WHITENING = 0.47
+#: The probe weighs an item by its popularity to minus this power.
+_PROBE_FLATTENING = 0.44
+#: How much of the estimated echo is taken out of a product.
+_ECHO_REMOVED = (0.89, 0.54)
+_NEGLIGIBLE = 1e-4
 
 
 class SubspaceOptions(FactorScorerOptions):
@@ -102,7 +104,7 @@ class Subspace(Model):
     def schedule(self) -> Sequence[Query]:
         items = len(self.context.catalogue)
         by_interaction = self.context.unit == "interaction"
-        shares = np.arange(1, self.rounds + 1) ** _LATE_ROUND_POWER
+        shares = np.arange(1, self.rounds + 1)  # later probes are better, and get more
         iterations = [
             Query(
                 f"iteration-{stage}",
@@ -143,14 +145,17 @@ class Subspace(Model):
         if query.name == POPULARITY:
             return self._start(state, denoised_popularity(aggregate))
         prior = self._prior(state[POPULARITY], state["weights"])
-        say = query.share * query.stage**_LATE_ROUND_POWER
-        total_say = state["say"] + say
-        new = say / total_say
-        average = (1 - new) * state["average"] + new * prior.centred(aggregate.total[PRODUCT])
+        product = prior.centred(aggregate.total[PRODUCT])
+        if np.linalg.norm(product) <= _NEGLIGIBLE * np.linalg.norm(aggregate.total[PRODUCT]):
+            return state  # all users are alike, and the rest is rounding
+        product = prior.centred(product - self._echo(state, product, aggregate.users))
+        spent = state["spent"] + query.share
+        new = query.share / spent
+        average = (1 - new) * state["average"] + new * product
         variance = (1 - new) ** 2 * state["variance"] + (new * aggregate.noise_std) ** 2
         return {
             **state,
-            "say": total_say,
+            "spent": spent,
             "average": average,
             "variance": variance,
             **self._estimate(state, prior, average, float(variance[0])),
@@ -182,8 +187,8 @@ class Subspace(Model):
         )
 
     def _weights(self, popularity: np.ndarray) -> np.ndarray:
-        flattening = float(np.interp(blur(self.context), (0, 1), _FLATTENING))
-        return item_weights(popularity, flattening, _CUTOFF)
+        flattening = between_by_blur(self.context, *_FLATTENING)
+        return item_weights(popularity, flattening, by_blur(self.context, *_CUTOFF))
 
     def _prior(self, popularity: np.ndarray, weights: np.ndarray) -> TastePrior:
         return TastePrior.build(popularity, weights, self._features.dense, _SPREAD_POWER)
@@ -196,15 +201,15 @@ class Subspace(Model):
         prior, guess = self._prior(popularity, weights), state["probe"]
         for _ in range(3):
             explained = _FEATURE_PRIOR * prior.features @ (prior.features.T @ guess)
-            guess = _respread(prior.centred(explained + prior.spread[:, None] ** 2 * guess), 0)
+            guess = respread(prior.centred(explained + prior.spread[:, None] ** 2 * guess), 0)
         return {
             POPULARITY: popularity,
             "weights": weights,
             "mean": prior.mean,
-            "probe": self._probe(guess, weights, popularity),
+            "probe": self._probe(guess, prior, weights, popularity),
             "average": np.zeros_like(guess),
             "variance": np.zeros(1),
-            "say": np.zeros(1),
+            "spent": np.zeros(1),
         }
 
     def _estimate(
@@ -213,32 +218,47 @@ class Subspace(Model):
         """Denoise the average product. Each axis is rotated back, so its sign does not matter."""
         popularity, weights, own = state[POPULARITY], state["weights"], prior.spread**2
         energy, axes = np.linalg.eigh(average.T @ (own[:, None] * average))
-        signal = np.maximum(energy - variance, 0) / (own @ own)
-        assumed = np.maximum(signal, _LEAST_SIGNAL * variance) + np.finfo(float).tiny
+        signal = np.maximum(energy - variance, 0)
+        assumed = np.maximum(signal, _LEAST_SIGNAL * variance) / (own @ own) + np.finfo(float).tiny
         tastes = prior.posterior_mean(average @ axes, variance / assumed, _FEATURE_PRIOR)
         trust = signal / (signal + _HALF_TRUST * variance) if variance else np.ones(self.dim)
         prior_variance = np.outer(own, assumed)
         errors = prior_variance * variance / (prior_variance + variance) if variance else 0 * tastes
         return {
-            "probe": self._probe(_respread(tastes @ axes.T, -_WHITENING), weights, popularity),
+            "probe": self._probe(
+                respread(tastes @ axes.T, -_WHITENING), prior, weights, popularity
+            ),
             "tastes": (tastes * trust) @ axes.T / weights[:, None],
             "taste_error": np.sqrt(errors @ trust**2 / self.dim) / weights,
             "confidence": trust[-1:],
         }
 
-    def _probe(self, tastes: np.ndarray, weights: np.ndarray, popularity: np.ndarray) -> np.ndarray:
+    def _probe(
+        self, tastes: np.ndarray, prior: TastePrior, weights: np.ndarray, popularity: np.ndarray
+    ) -> np.ndarray:
+        lift = (popularity + POPULARITY_OFFSET) ** -_PROBE_FLATTENING
+        probe = weights[:, None] * prior.centred(lift[:, None] * tastes)
         if self.context.unit == "interaction":
-            return interaction_probe(tastes, weights, popularity)
-        return tastes
+            return interaction_probe(probe, popularity)
+        return probe
 
+    def _echo(self, state: Tensors, product: np.ndarray, users: int) -> np.ndarray:
+        """The part of a product that comes from each item occurring with itself.
 
-def _respread(columns: np.ndarray, power: float) -> np.ndarray:
-    """The matrix with each singular value, relative to the largest, raised to this power."""
-    squares, axes = np.linalg.eigh(columns.T @ columns)
-    if squares[-1] <= 0:
-        return columns
-    scales = (np.maximum(squares, 0) / squares[-1] + _NEGLIGIBLE**2) ** ((power - 1) / 2)
-    return columns @ (axes * (scales / math.sqrt(squares[-1])) @ axes.T)
+        It says nothing about tastes, and left in, it pulls them onto single popular items.
+        """
+        weights, probe = state["weights"], state["probe"]
+        shape = (weights * state[POPULARITY])[:, None] * probe
+        # The agreement is about the sum of each user's |coordinates| / |history|, and the echo's
+        # size the sum of the inverses. The echo cannot be more than all of the agreement.
+        agreement = np.sum(product * probe / weights[:, None])
+        own_agreement = np.sum(shape * probe / weights[:, None])
+        if min(agreement, own_agreement) <= 0:
+            return np.zeros_like(product)
+        size = min(
+            users**2 / agreement / (weights**2 @ state[POPULARITY]), agreement / own_agreement
+        )
+        return between_by_blur(self.context, *_ECHO_REMOVED) * size * shape
 
 
 class _ProjectionScorer(Scorer):
@@ -246,12 +266,12 @@ class _ProjectionScorer(Scorer):
 
     def __init__(self, popularity: np.ndarray, weights: np.ndarray, tastes: np.ndarray) -> None:
         basis = np.column_stack(
-            [unit(weights * popularity), _respread(weights[:, None] * tastes, 0)]
+            [unit(weights * popularity), respread(weights[:, None] * tastes, 0)]
         )
         self._inward = (basis * weights[:, None]).astype(np.float32)
         self._outward = (basis.T / weights).astype(np.float32)
 
     def scores(self, histories: Histories) -> np.ndarray:
         coordinates = histories.matrix.astype(np.float32) @ self._inward
-        coordinates[:, 0] += _NEGLIGIBLE  # so that popularity orders an empty history's list
+        coordinates[:, 0] += 1e-3  # so that popularity orders an empty history's list
         return coordinates @ self._outward

@@ -25,7 +25,7 @@ def user_messages(
 ) -> Outer:
     """The weighted history less its part along the mean, times its coordinates, at norm 1."""
     weighted = _weighted(histories, weights)
-    along_mean, coordinates = weighted @ mean, weighted @ probe
+    along_mean, coordinates = weighted @ mean, histories.matrix @ probe
     squared_length = histories.matrix @ weights**2
     rest = np.sqrt(np.maximum(squared_length - along_mean**2, 0))
     norms = np.maximum(rest * np.linalg.norm(coordinates, axis=1), _NEGLIGIBLE * squared_length)
@@ -58,12 +58,11 @@ def interaction_messages(histories: Histories, weights: np.ndarray, probe: np.nd
     return Outer(Vectors(_weighted(histories, weights)), coordinates)
 
 
-def interaction_probe(probe: np.ndarray, weights: np.ndarray, popularity: np.ndarray) -> np.ndarray:
-    """The weighted probe with rows of length at most 1, and most of them just that long."""
-    rows = weights[:, None] * probe
-    lengths = np.linalg.norm(rows, axis=1)
+def interaction_probe(probe: np.ndarray, popularity: np.ndarray) -> np.ndarray:
+    """The probe with rows of length at most 1, and most of them just that long."""
+    lengths = np.linalg.norm(probe, axis=1)
     cap = _ROW_CAP * math.sqrt(np.average(lengths**2, weights=popularity))
-    return rows / np.maximum(lengths, cap or 1)[:, None]
+    return probe / np.maximum(lengths, cap or 1)[:, None]
 
 
 def _weighted(histories: Histories, weights: np.ndarray) -> sparse.csr_array:

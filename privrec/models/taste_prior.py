@@ -5,14 +5,28 @@ from typing import Self
 
 import numpy as np
 
-#: Keeps powers and logarithms of popularity tame for the rarest items.
+#: Keeps powers of popularity tame for the rarest items.
 POPULARITY_OFFSET = 0.02
-_FAME_WEIGHT = 0.2
+#: Directions weaker than this share of the strongest are rounding error, and fade out.
+_NEGLIGIBLE = 1e-3
 
 
 def unit(values: np.ndarray) -> np.ndarray:
     """Scaled to Euclidean (or Frobenius) norm 1. Zero stays zero."""
     return values / (np.linalg.norm(values) or 1)
+
+
+def respread(columns: np.ndarray, power: float) -> np.ndarray:
+    """The matrix with each singular value, relative to the largest, raised to this power.
+
+    It picks no basis, so signs and equal singular values cannot change the result.
+    """
+    squares, axes = np.linalg.eigh(columns.T @ columns)
+    largest = squares.max(initial=0)
+    if largest <= 0:
+        return columns
+    scales = (np.maximum(squares, 0) / largest + _NEGLIGIBLE**2) ** ((power - 1) / 2)
+    return columns @ (axes * (scales / np.sqrt(largest)) @ axes.T)
 
 
 def item_weights(popularity: np.ndarray, flattening: float, cutoff: float) -> np.ndarray:
@@ -39,12 +53,11 @@ class TastePrior:
     ) -> Self:
         """`power` says how an item's part in a taste grows with its popularity."""
         mean, spread = unit(weights * popularity), unit(weights * popularity**power)
-        fame = _FAME_WEIGHT * np.log(popularity + POPULARITY_OFFSET)
-        features = spread[:, None] * np.column_stack([dense_features, fame, np.ones(len(mean))])
+        features = spread[:, None] * np.column_stack([dense_features, np.ones(len(mean))])
         size = np.linalg.norm(features)
         features -= np.outer(mean, mean @ features)
         # Where all items are alike only rounding errors are left, which must not be scaled up.
-        return cls(mean, spread, features / max(np.linalg.norm(features), 1e-3 * size))
+        return cls(mean, spread, features / max(np.linalg.norm(features), _NEGLIGIBLE * size))
 
     def centred(self, columns: np.ndarray) -> np.ndarray:
         """The columns without their part along the mean history."""

@@ -1,0 +1,148 @@
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from privrec.core.errors import InputError
+from privrec.datasets import Catalogue, Histories, synthetic
+from privrec.models import item_covariance
+from privrec.models.contract import PublicContext
+from privrec.models.factor_scorer import (
+    ConditionalMean,
+    Factors,
+    FactorScorerOptions,
+    factor_scorer,
+)
+from privrec.models.item_covariance import ItemCovariance
+from privrec.models.item_features import ItemFeatures
+
+DATASET = synthetic(users=80, items=40, mean_history=8)
+HISTORIES = Histories(DATASET.histories().matrix)
+ROWS = HISTORIES.matrix.toarray()
+CONTEXT = PublicContext(DATASET.catalogue, 80, 0.1, rating_scale=(1, 5))
+_, STRENGTHS, AXES = np.linalg.svd(ROWS - ROWS.mean(axis=0), full_matrices=False)
+POPULARITY = (ROWS.sum(axis=0) + 1) / (ROWS.sum(axis=0).max() + 1)
+FACTORS = Factors(POPULARITY, AXES[:5].T, STRENGTHS[:5], 0.05)
+
+
+def scores(factors=FACTORS, histories=HISTORIES, context=CONTEXT, **options):
+    scorer = factor_scorer(FactorScorerOptions(**options), context, factors, pytest.fail)
+    return scorer.scores(histories)
+
+
+def covariance(with_kernel=True):
+    features = ItemFeatures(DATASET.catalogue)
+    return ItemCovariance.build(
+        CONTEXT, features, POPULARITY, FACTORS.vectors, 1.0, with_kernel=with_kernel
+    )
+
+
+def dense(parts):
+    matrix = parts.loadings @ parts.loadings.T + np.diag(parts.own)
+    matrix[np.ix_(parts.head, parts.head)] += parts.kernel
+    return matrix
+
+
+@pytest.mark.parametrize("with_kernel", [True, False])
+def test_predictions_match_one_regression_for_each_item(with_kernel):
+    parts = covariance(with_kernel)
+    assert len(parts.head) < 40
+    matrix, expected = dense(parts), np.empty_like(ROWS)
+    for item in range(40):
+        others = np.arange(40) != item
+        weights = np.linalg.solve(matrix[others][:, others], matrix[others, item])
+        expected[:, item] = ROWS[:, others] @ weights
+    regression = ConditionalMean(parts)
+    np.testing.assert_allclose(regression.predict(HISTORIES.matrix), expected, atol=1e-5)
+    coordinates = ROWS @ np.linalg.solve(matrix, parts.loadings[:, :5])
+    np.testing.assert_allclose(
+        regression.taste_coordinates(HISTORIES.matrix), coordinates, atol=1e-4
+    )
+
+
+def test_the_kernel_is_positive_semidefinite():
+    assert np.linalg.eigvalsh(covariance().kernel).min() > -1e-9
+
+
+def test_the_basis_and_scale_of_the_factors_do_not_matter():
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(5, 5)))[0]
+    turned = Factors(POPULARITY, 30 * FACTORS.vectors * FACTORS.strengths @ rotation, np.ones(5))
+    np.testing.assert_allclose(scores(turned), scores(), atol=1e-5)
+
+
+def test_factors_without_confidence_count_for_nothing():
+    nothing = replace(FACTORS, vectors=np.zeros((40, 5)))
+    np.testing.assert_allclose(scores(replace(FACTORS, confidence=0)), scores(nothing), atol=1e-6)
+
+
+def test_an_empty_history_gets_popularity():
+    nobody = Histories(sparse.csr_array((1, 40)))
+    np.testing.assert_allclose(scores(histories=nobody)[0], POPULARITY, rtol=1e-6)
+
+
+def test_a_huge_catalogue_is_ranked_by_taste_beyond_the_head_in_little_memory(monkeypatch):
+    monkeypatch.setattr(item_covariance, "_MOST_HEAD", 200)
+    items = 200_000
+    context = PublicContext(Catalogue.without_features(("",) * items), 1000)
+    popularity, side = np.linspace(1, 0.1, items), (-1.0) ** np.arange(items)
+    factors = Factors(popularity, (side * popularity)[:, None], np.ones(1))
+    likes_even = Histories.from_pairs(np.zeros(5, int), np.arange(1000, 1010, 2), (1, items))
+    tracemalloc.start()
+    found = scores(factors, likes_even, context)[0]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (found[2000::2] > found[2001::2]).all()
+    assert peak < 100e6
+
+
+def test_a_higher_rating_pulls_harder():
+    def scores_for(items, ratings=None):
+        users = np.zeros(len(items), int)
+        return scores(histories=Histories.from_pairs(users, np.array(items), (1, 40), ratings))[0]
+
+    unrated = scores_for([3, 7])
+    np.testing.assert_allclose(scores_for([3, 7], np.array([2.0, 2.0])), unrated)
+    shift = scores_for([3, 7], np.array([5.0, 1.0])) - unrated
+    assert np.corrcoef(shift, scores_for([3]) - scores_for([7]))[0, 1] > 0.8
+
+
+def test_fine_tuning_fits_the_held_items_better_and_converges():
+    before, after, later = (scores(fine_tune_steps=steps) for steps in (0, 30, 60))
+    held = ROWS > 0
+    assert np.mean((1 - after[held]) ** 2) < np.mean((1 - before[held]) ** 2)
+    np.testing.assert_allclose(later, after, atol=1e-4)
+
+
+def test_fine_tuning_noise_follows_the_history_and_not_the_batch():
+    options = {"fine_tune_steps": 2, "fine_tune_noise": 0.5}
+    noisy = scores(**options)
+    assert np.abs(noisy - scores(fine_tune_steps=2)).max() > 0.01
+    alone = scores(histories=HISTORIES.take(slice(9, 10)), **options)
+    np.testing.assert_allclose(alone[0], noisy[9], atol=1e-5)
+
+
+def test_the_noise_adjustment_is_about_the_spread_that_noise_causes():
+    rng, error = np.random.default_rng(0), 0.002
+    factors = replace(FACTORS, strengths=np.ones(5), noise_std=error)
+    redrawn = [
+        scores(replace(factors, vectors=rng.normal(factors.vectors, error)), scorer="linear")
+        for _ in range(40)
+    ]
+    added = scores(factors, scorer="linear", noise_adjustment=1) - scores(factors, scorer="linear")
+    assert 0.5 < np.median((added / np.std(redrawn, axis=0))[ROWS == 0]) < 2
+
+
+def test_the_noise_adjustment_goes_to_the_uncertain_items():
+    factors = replace(FACTORS, noise_std=np.r_[0.1, np.zeros(39)])
+    added = scores(factors, noise_adjustment=-1) - scores(factors)
+    assert (added[:, 0] < 0).all()
+    assert not added[:, 1:].any()
+
+
+def test_plain_is_the_models_own_scorer_and_takes_no_extras():
+    own = object()
+    assert factor_scorer(FactorScorerOptions(scorer="plain"), CONTEXT, FACTORS, lambda: own) is own
+    with pytest.raises(InputError, match="kernel or linear"):
+        FactorScorerOptions(scorer="plain", fine_tune_steps=1)

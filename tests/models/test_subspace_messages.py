@@ -1,0 +1,76 @@
+import itertools
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from privrec.datasets import Histories
+from privrec.models.subspace_messages import (
+    INTERACTION_BOUND,
+    interaction_messages,
+    interaction_probe,
+    user_messages,
+)
+from privrec.models.taste_prior import unit
+
+
+def histories_of(rows):
+    return Histories(sparse.csr_array(np.asarray(rows, dtype=float)))
+
+
+def each_message(block):
+    return np.array([block.weighted_sum(alone) for alone in np.eye(block.users)])
+
+
+def test_user_messages_match_the_dense_formula():
+    rng = np.random.default_rng(0)
+    rows = rng.random((8, 12)) < 0.4
+    rows[0] = False
+    weights, mean, probe = rng.random(12), unit(rng.random(12)), rng.normal(size=(12, 3))
+    centring = np.eye(12) - np.outer(mean, mean)
+    expected = [np.outer(unit(centring @ (weights * row)), unit(row @ probe)) for row in rows]
+    found = each_message(user_messages(histories_of(rows), weights, mean, probe))
+    np.testing.assert_allclose(found, expected, atol=1e-12)
+
+
+def test_a_user_who_is_exactly_average_sends_nothing():
+    weights = np.array([0.3, 0.7, 1.0])
+    mean = unit(weights)
+    probe = weights[:, None] * (np.eye(3) - np.outer(mean, mean))
+    sent = each_message(user_messages(histories_of([[1, 1, 1]]), weights, mean, probe))
+    assert np.abs(sent).max() < 1e-9
+
+
+def test_interaction_probe_rows_are_at_most_one_long():
+    rng = np.random.default_rng(0)
+    probe = rng.normal(size=(50, 4)) * rng.lognormal(0, 3, (50, 1))
+    assert np.linalg.norm(interaction_probe(probe, rng.random(50)), axis=1).max() == pytest.approx(
+        1
+    )
+    assert not interaction_probe(np.zeros((5, 2)), np.ones(5)).any()
+
+
+def test_the_bound_holds_for_every_pair_of_neighbours_in_a_small_catalogue():
+    rng = np.random.default_rng(0)
+    rows = np.array(list(itertools.product([0, 1], repeat=7)))
+    for _ in range(5):
+        weights = np.minimum(1, rng.uniform(0, 2, 7))
+        probe = interaction_probe(rng.normal(size=(7, 2)), np.ones(7))
+        sent = each_message(interaction_messages(histories_of(rows), weights, probe))
+        for bit in range(7):
+            moved = np.linalg.norm(sent - sent[np.arange(128) ^ (1 << bit)], axis=(1, 2))
+            assert moved.max() <= INTERACTION_BOUND
+
+
+def test_the_bound_holds_and_is_nearly_reached_by_an_adversary():
+    """Held items pull the coordinates to the edge of the ball, and the new one pulls them back."""
+    largest = 0.0
+    for held, added_weight in itertools.product([0, 1, 2, 4, 6, 10, 30, 100, 1000], [1, 1e-3]):
+        histories = histories_of([[1] * held + [0], [1] * held + [1]])
+        weights = np.r_[np.ones(held), added_weight]
+        pulls = np.linspace(0, min(1, 3 / np.sqrt(held + 1)), 25)
+        for pull, angle in itertools.product(pulls, [np.pi / 2, 3 * np.pi / 4, np.pi]):
+            probe = np.vstack([np.tile([pull, 0], (held, 1)), [np.cos(angle), np.sin(angle)]])
+            moved = interaction_messages(histories, weights, probe).weighted_sum(np.array([-1, 1]))
+            largest = max(largest, np.linalg.norm(moved))
+    assert 0.9 * INTERACTION_BOUND < largest <= INTERACTION_BOUND
