@@ -1,7 +1,6 @@
 """`privrec data`: look at a data set, or download a published one."""
 
 import json
-import sys
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +8,7 @@ import typer
 
 from privrec.cli.flags import with_settings
 from privrec.core.data_settings import ReadSettings
+from privrec.core.text import printable
 
 if TYPE_CHECKING:
     from privrec.datasets import Dataset
@@ -152,7 +152,4 @@ def _date(seconds: float) -> str:
 
 def _say(text: str) -> None:
     """Print plainly: text from a file is never read as markup or as a terminal's escape."""
-    from privrec.datasets.quoting import printable
-
-    encoding = sys.stdout.encoding or "utf-8"
-    typer.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    print(printable(text))

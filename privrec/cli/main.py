@@ -1,5 +1,6 @@
 """The `privrec` command. Heavy libraries are imported inside the commands that need them."""
 
+import io
 import logging
 import sys
 
@@ -44,6 +45,8 @@ def _options(
 
 def main() -> None:
     """Exit 2 for a mistake in the input, and 1 for a run that failed."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # ε, or a title, may not exist in its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (PrivrecError, OSError, MemoryError) as error:

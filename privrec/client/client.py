@@ -94,7 +94,9 @@ def _seeded_key(
     """For `--seed`: other settings, or another shard or budget of this client, give other noise."""
     if settings.seed is None:
         return None
-    described = [settings.model_dump(exclude=_NOT_IN_SEEDED_KEY), index, epsilon]
+    # Without defaults, so that a setting which a later version adds changes no seeded result.
+    stated = settings.model_dump(exclude=_NOT_IN_SEEDED_KEY, exclude_defaults=True)
+    described = [stated, index, epsilon]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
     for part in (histories.matrix.indptr, histories.matrix.indices):
         digest.update(part.astype("<i8").tobytes())

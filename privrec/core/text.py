@@ -1,14 +1,11 @@
 """Showing text and numbers safely."""
 
-import re
 from decimal import ROUND_CEILING, Context, Decimal
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
     """The text with nothing left in it that a terminal would obey."""
-    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def round_up(value: float) -> str:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from privrec.core.errors import InputError
+from privrec.core.text import printable
 from privrec.datasets.limits import MAX_ARCHIVE_DEPTH
-from privrec.datasets.quoting import printable, quote, quote_all
+from privrec.datasets.quoting import quote, quote_all
 from privrec.datasets.sources import Source, folder_files, reading
 
 _TABLE = r"\.(csv|tsv|txt|dat|data|json|jsonl|ndjson|parquet|pq|xlsx|inter)"

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -18,17 +18,17 @@ _STOP_WORDS = frozenset(
 
 
 def build_catalogue(item_ids: Sequence[str], item_file: Mapping[str, Item] | None) -> Catalogue:
-    """The catalogue of these items. It depends on nothing but its two arguments."""
+    """The catalogue of these items. An item's features never depend on which others were rated."""
     if item_file is None:
         return Catalogue.without_features(tuple(item_ids))
     unknown = Item()
     items = [item_file.get(item_id, unknown) for item_id in item_ids]
     categories, category_names = _indicators([item.categories for item in items])
-    words = _shared_words([item.text for item in items])
+    vocabulary = _vocabulary(item.text for item in item_file.values())
     tags, tag_names = _indicators(
-        [(*item.tags, *own) for item, own in zip(items, words, strict=True)]
+        [(*item.tags, *(f"word={w}" for w in _words(item.text) & vocabulary)) for item in items]
     )
-    number_names = tuple(sorted({name for item in items for name in item.numbers}))
+    number_names = tuple(sorted({name for item in item_file.values() for name in item.numbers}))
     numbers = np.array(
         [[item.numbers.get(name, np.nan) for name in number_names] for item in items], dtype=float
     ).reshape(len(items), len(number_names))
@@ -38,13 +38,15 @@ def build_catalogue(item_ids: Sequence[str], item_file: Mapping[str, Item] | Non
     )
 
 
-def _shared_words(texts: Sequence[str]) -> list[list[str]]:
-    """Each text's word tags. A word that only one item has relates it to nothing."""
-    words = [set(_WORD.findall(text.casefold())) - _STOP_WORDS for text in texts]
-    counts = Counter(word for own in words for word in own)
+def _words(text: str) -> set[str]:
+    return set(_WORD.findall(text.casefold())) - _STOP_WORDS
+
+
+def _vocabulary(texts: Iterable[str]) -> set[str]:
+    """The commonest words. A word that only one item has relates it to nothing."""
+    counts = Counter(word for text in texts for word in _words(text))
     shared = sorted((-count, word) for word, count in counts.items() if count > 1)
-    vocabulary = {word for _, word in shared[:MAX_WORDS]}
-    return [[f"word={word}" for word in own & vocabulary] for own in words]
+    return {word for _, word in shared[:MAX_WORDS]}
 
 
 def _indicators(rows: Sequence[Collection[str]]) -> tuple[sparse.csr_array, tuple[str, ...]]:

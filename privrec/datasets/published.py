@@ -91,10 +91,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "privrec"
 
 
-def find_local(published: PublishedSet, file: PublishedFile) -> Path | None:
-    """A copy under `PRIVREC_DATA_DIR`, or else in the cache."""
+def find_local(
+    published: PublishedSet, file: PublishedFile, data_dir: Path | None = None
+) -> Path | None:
+    """A copy under `data_dir` or `PRIVREC_DATA_DIR`, or else in the cache."""
     folders = [cache_folder() / published.folder]
-    if own := os.environ.get("PRIVREC_DATA_DIR"):
+    if own := data_dir or os.environ.get("PRIVREC_DATA_DIR"):
         folders[:0] = Path(own).expanduser() / published.folder, Path(own).expanduser()
     paths = (folder / name for folder in folders for name in (file.name, *file.unpacked))
     return next(filter(os.path.exists, paths), None)

@@ -6,11 +6,6 @@ _LONGEST_VALUE = 60
 _LONGEST_LIST = 12
 
 
-def printable(text: str) -> str:
-    """The text with control characters spelled out."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def quote(value: object) -> str:
     """One value, shortened and in quotes."""
     text = str(value)

@@ -18,8 +18,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal
 
 from privrec.core.errors import InputError
+from privrec.core.text import printable
 from privrec.datasets.limits import MAX_FILES, MIB, check_unpacked
-from privrec.datasets.quoting import printable
 
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     rb"\x1f\x8b": gzip.open,

@@ -1,12 +1,12 @@
 """Splits of each user's history into training, validation and test parts."""
 
+from hashlib import blake2b
+
 import numpy as np
 
 from privrec.core.data_settings import DataSettings
 from privrec.core.errors import InputError
 from privrec.datasets.types import TEST, TRAIN, VALID, Dataset, Split
-
-_STREAM = 1  # keeps these draws apart from others that use the same public seed
 
 
 def split_dataset(dataset: Dataset, settings: DataSettings, seed: int) -> Split:
@@ -45,14 +45,34 @@ def _within_each_user(dataset: Dataset, settings: DataSettings, seed: int) -> np
     valid = np.minimum(held_out(settings.valid_share), counts - 1 - test) * (test > 0)
 
     # Equal times fall in random order; the order of ids would favour the newest items.
-    order = np.random.default_rng([seed, _STREAM]).permutation(len(dataset.user_index))
+    draws = _draws(dataset, seed)
     if settings.split in ("time", "last"):
-        order = order[np.argsort(_times(dataset, settings)[order], kind="stable")]
-    order = order[np.argsort(dataset.user_index[order], kind="stable")]
+        order = np.lexsort([draws, _times(dataset, settings), dataset.user_index])
+    else:
+        order = np.argsort(dataset.user_index.astype(np.uint64) << 32 | draws, kind="stable")
     sizes = np.column_stack([counts - valid - test, valid, test]).ravel()
     part = np.empty(len(order), dtype=np.int8)
     part[order] = np.repeat(np.tile([TRAIN, VALID, TEST], len(counts)), sizes)
     return part
+
+
+def _draws(dataset: Dataset, seed: int) -> np.ndarray:
+    """32 random bits for each interaction, from the seed and its own two ids alone.
+
+    With one shuffle of all rows, adding a user would redraw everyone's training items, and so
+    move the model far more than the privacy guarantee allows for one user.
+    """
+
+    def hashes(ids: tuple[str, ...], role: str) -> np.ndarray:
+        texts = (f"{seed} {role} {each}".encode(errors="surrogatepass") for each in ids)
+        return np.frombuffer(b"".join(blake2b(t, digest_size=8).digest() for t in texts), "<u8")
+
+    mixed = hashes(dataset.user_ids, "user")[dataset.user_index]
+    mixed ^= hashes(dataset.catalogue.item_ids, "item")[dataset.item_index]
+    for shift, multiplier in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):  # SplitMix64
+        mixed ^= mixed >> shift
+        mixed *= np.uint64(multiplier)
+    return mixed >> 32
 
 
 def _at_two_moments(dataset: Dataset, settings: DataSettings) -> np.ndarray:

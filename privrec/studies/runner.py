@@ -13,7 +13,7 @@ from privrec.core.errors import InputError, PrivrecError
 from privrec.core.files import read_json, write_atomically, write_json
 from privrec.core.settings import Settings
 from privrec.datasets import Dataset, load_dataset
-from privrec.datasets.published import published_set
+from privrec.datasets.published import find_local, published_set
 from privrec.runs.evaluation import evaluate
 from privrec.runs.federation import federate
 from privrec.server.app import Progress
@@ -97,7 +97,7 @@ def _load_all(cells: list[Cell], data_dir: Path | None) -> dict[ReadSettings, tu
 
 def _within(reading: ReadSettings, data_dir: Path) -> ReadSettings:
     """The same settings, with each file that `data_dir` holds taken from there."""
-    found = {}
+    found: dict[str, str | Path] = {}
     for name in ("data", "items", "valid_data", "test_data"):
         value = getattr(reading, name)
         if value in (None, "synthetic", "none"):
@@ -105,8 +105,7 @@ def _within(reading: ReadSettings, data_dir: Path) -> ReadSettings:
         if os.path.lexists(data_dir / value):
             found[name] = data_dir / value
         elif name == "data" and (published := published_set(value)):
-            copies = sorted(data_dir.rglob(published.files[0].name))
-            found |= {name: copies[0]} if copies else {}
+            found[name] = find_local(published, published.files[0], data_dir) or value
     return reading.replace(**found)
 
 

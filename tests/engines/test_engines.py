@@ -28,6 +28,10 @@ SAME_JOB = {"rounds": 2, "seed": 7, "budgets": "2,4,8", "fraction": 0.7, "sample
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
+def ledgers(run):
+    return {path.name: path.read_text() for path in (run.folder / "private" / "ledger").iterdir()}
+
+
 def assert_same_model(run, **settings):
     local = privrec.run(Settings(**SAME_JOB, **settings), out=run.folder.parent / "local")
     assert run.release.state.keys() == local.release.state.keys()
@@ -35,6 +39,7 @@ def assert_same_model(run, **settings):
         np.testing.assert_allclose(run.release.state[name], tensor, rtol=1e-3, atol=1e-5)
     assert run.metrics == pytest.approx(local.metrics, abs=1e-3)
     assert run.privacy == local.privacy
+    assert ledgers(run) == ledgers(local) != {}
 
 
 def test_ray_starts_itself_and_gives_the_same_model(tmp_path):
@@ -93,7 +98,6 @@ def test_flwr_run_gives_the_same_model(tmp_path):
             command, cwd=app, env=connected, capture_output=True, text=True, timeout=300
         )
     assert f"Saved in   {out}" in done.stdout, done.stdout + done.stderr
-    assert len(list((out / "private" / "ledger").iterdir())) == 3
     assert_same_model(privrec.load_run(out), options={"scorer": "linear"})
 
 
@@ -167,5 +171,9 @@ class TestOnACluster:
 @pytest.mark.parametrize("engine", ["local", "ray"])
 def test_clients_compute_on_cuda(tmp_path, engine):
     on_gpu = privrec.run(Settings(**SAME_JOB, model="mf", engine=engine), out=tmp_path / "gpu")
-    assert all(client["device"].startswith("cuda:") for client in on_gpu.result["clients"])
+    assert all(
+        client["device"].startswith("cuda:")
+        for client in on_gpu.result["clients"]
+        if client["rounds"]
+    )
     assert_same_model(on_gpu, model="mf", gpus="none")

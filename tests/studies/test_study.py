@@ -83,7 +83,7 @@ def test_a_failed_run_is_shown_and_the_rest_go_on(file):
     done = privrec_command("study", file)
     assert done.code == 1
     assert "6 of 12 runs failed" in done.err
-    assert done.out.count("failed") == done.out.count("±") == 2
+    assert done.out.count("| failed") == done.out.count("±") == 2
 
 
 @pytest.mark.parametrize(
