@@ -23,7 +23,7 @@ _RATING_WEIGHT = 0.75
 _CATEGORY_LIKENESS = 0.06
 _TAG_LIKENESS = 0.14
 #: In fine-tuning, how much more an error on a held item costs than one on any other.
-_HELD_CONFIDENCE = 1.0
+_HELD_CONFIDENCE = 0.5
 
 
 class FactorScorerOptions(Options):

@@ -25,7 +25,7 @@ _OWN_WEIGHT = (0.032, 0.076)
 _OWN_OFFSET = 0.25
 _OWN_POWER = 0.8
 #: Without the kernels, the ridge has to stand in for what they explain.
-_LINEAR_OWN_GAIN = 3.0
+_LINEAR_OWN_GAIN = 2.0
 
 # The head: the items that hold this share of all popularity, up to a limit on time and memory.
 _HEAD_MASS = 0.92

@@ -35,8 +35,11 @@ PRODUCT = "product"
 
 #: Above this `noise_ratio` no taste can be learned, and popularity gets the whole budget.
 _HOPELESS_NOISE = 0.15
-#: Below this confidence in the strongest taste, the scorer uses none.
-_LEAST_CONFIDENCE = 0.1
+#: The weight of the fallback's scores when the tastes are all noise. It halves at `_HALF_DOUBT`,
+#: a ratio of the strongest taste's energy to the noise's.
+_CONTENT_HEDGE = 0.11
+_POPULARITY_HEDGE = 0.4
+_HALF_DOUBT = 3.0
 _ROUNDS = 5
 _MOST_DIM = 64
 _DIM_AT_UNIT_NOISE = 1.4
@@ -58,7 +61,10 @@ _WHITENING = 0.47
 _PROBE_FLATTENING = 0.44
 #: How much of the estimated echo is taken out of a product.
 _ECHO_REMOVED = (0.89, 0.54)
+#: A product whose centred part is a smaller share of it than this holds only rounding errors.
 _NEGLIGIBLE = 1e-4
+#: Stands for an infinite signal-to-noise ratio, as a release holds finite numbers.
+_NOISELESS = 1e12
 
 
 class SubspaceOptions(FactorScorerOptions):
@@ -147,7 +153,7 @@ class Subspace(Model):
         prior = self._prior(state[POPULARITY], state["weights"])
         product = prior.centred(aggregate.total[PRODUCT])
         if np.linalg.norm(product) <= _NEGLIGIBLE * np.linalg.norm(aggregate.total[PRODUCT]):
-            return state  # all users are alike, and the rest is rounding
+            return state
         product = prior.centred(product - self._echo(state, product, aggregate.users))
         spent = state["spent"] + query.share
         new = query.share / spent
@@ -162,29 +168,29 @@ class Subspace(Model):
         }
 
     def finish(self, state: Tensors) -> Tensors:
-        released = (POPULARITY, "tastes", "taste_error", "confidence")
+        released = (POPULARITY, "tastes", "taste_error", "signal_to_noise")
         return {name: state[name] for name in released if name in state}
 
     def scorer(self, state: Tensors) -> Scorer:
         popularity = state[POPULARITY]
-        if "tastes" not in state or state["confidence"][0] < _LEAST_CONFIDENCE:
-            if ItemFeatures.exist(self.context.catalogue):
-                return LiftScorer(self._features, popularity)
-            return PopularityScorer(popularity)
-        tastes = state["tastes"]
-        factors = Factors(
-            popularity,
-            tastes,
-            np.ones(tastes.shape[1]),
-            state["taste_error"],
-            float(state["confidence"][0]),
-        )
-        return factor_scorer(
+        fallback: Scorer
+        if ItemFeatures.exist(self.context.catalogue):
+            fallback, hedge = LiftScorer(self._features, popularity), _CONTENT_HEDGE
+        else:
+            fallback, hedge = PopularityScorer(popularity), _POPULARITY_HEDGE
+        if "tastes" not in state:
+            return fallback
+        tastes, clarity = state["tastes"], float(state["signal_to_noise"][0])
+        confidence = clarity / (clarity + _HALF_TRUST)
+        scorer = factor_scorer(
             self.options,
             self.context,
-            factors,
+            Factors(popularity, tastes, np.ones(tastes.shape[1]), state["taste_error"], confidence),
             lambda: _ProjectionScorer(popularity, self._weights(popularity), tastes),
         )
+        if self.options.scorer == "plain":
+            return scorer
+        return _HedgedScorer(scorer, fallback, hedge * _HALF_DOUBT / (_HALF_DOUBT + clarity))
 
     def _weights(self, popularity: np.ndarray) -> np.ndarray:
         flattening = between_by_blur(self.context, *_FLATTENING)
@@ -230,7 +236,7 @@ class Subspace(Model):
             ),
             "tastes": (tastes * trust) @ axes.T / weights[:, None],
             "taste_error": np.sqrt(errors @ trust**2 / self.dim) / weights,
-            "confidence": trust[-1:],
+            "signal_to_noise": signal[-1:] / variance if variance else np.full(1, _NOISELESS),
         }
 
     def _probe(
@@ -259,6 +265,14 @@ class Subspace(Model):
             users**2 / agreement / (weights**2 @ state[POPULARITY]), agreement / own_agreement
         )
         return between_by_blur(self.context, *_ECHO_REMOVED) * size * shape
+
+
+class _HedgedScorer(Scorer):
+    def __init__(self, main: Scorer, fallback: Scorer, weight: float) -> None:
+        self._main, self._fallback, self._weight = main, fallback, weight
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        return self._main.scores(histories) + self._weight * self._fallback.scores(histories)
 
 
 class _ProjectionScorer(Scorer):

@@ -7,6 +7,7 @@ from scipy import sparse
 
 from privrec.core.errors import InputError
 from privrec.datasets import Catalogue, Histories, synthetic
+from privrec.models import factor_scorer as factor_scorer_module
 from privrec.models import item_covariance
 from privrec.models.contract import PublicContext
 from privrec.models.factor_scorer import (
@@ -108,11 +109,18 @@ def test_a_higher_rating_pulls_harder():
     assert np.corrcoef(shift, scores_for([3]) - scores_for([7]))[0, 1] > 0.8
 
 
-def test_fine_tuning_fits_the_held_items_better_and_converges():
-    before, after, later = (scores(fine_tune_steps=steps) for steps in (0, 30, 60))
-    held = ROWS > 0
-    assert np.mean((1 - after[held]) ** 2) < np.mean((1 - before[held]) ** 2)
-    np.testing.assert_allclose(later, after, atol=1e-4)
+def test_fine_tuning_converges_to_the_solution_of_the_weighted_problem():
+    bare = replace(CONTEXT, catalogue=Catalogue.without_features(DATASET.catalogue.item_ids))
+    single = Histories(sparse.csr_array(np.eye(40)))
+    responses = scores(histories=single, context=bare)
+    regression = responses / POPULARITY**factor_scorer_module._POPULARITY_POWER
+    extra = factor_scorer_module._HELD_CONFIDENCE
+    tuned = scores(context=bare, fine_tune_steps=40)
+    for row, found in zip(ROWS > 0, tuned, strict=True):
+        # At the optimum, each held item's weight is 1 + extra × its remaining error.
+        system = np.eye(row.sum()) + extra * regression[np.ix_(row, row)].T
+        weights = np.linalg.solve(system, np.full(row.sum(), 1 + extra))
+        np.testing.assert_allclose(found, weights @ responses[row], atol=1e-4)
 
 
 def test_fine_tuning_noise_follows_the_history_and_not_the_batch():

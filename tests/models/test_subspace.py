@@ -69,7 +69,7 @@ def test_the_rank_falls_with_noise_and_options_override_it():
 
 def test_the_release_leaves_out_what_only_training_needs():
     state = train_centrally(build("subspace", 1), SPLIT.train)
-    assert set(state) == {"popularity", "tastes", "taste_error", "confidence"}
+    assert set(state) == {"popularity", "tastes", "taste_error", "signal_to_noise"}
 
 
 @pytest.mark.parametrize("users", [1, 3, 1000])
