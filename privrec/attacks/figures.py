@@ -11,6 +11,8 @@ CONFIDENCE = 0.95
 FALSE_POSITIVE_RATES = {"tpr_at_1pct_fpr": 0.01, "tpr_at_0_1pct_fpr": 0.001}
 FIGURES = ("accuracy", "auc", *FALSE_POSITIVE_RATES)
 _RESAMPLES = 200
+#: No figure is reported for fewer distinct members, or non-members, than this.
+FEWEST_ON_A_SIDE = 10
 #: A rate is reported only if it allows this many false positives.
 _FEWEST_FALSE_POSITIVES = 10
 
@@ -24,21 +26,25 @@ def measure(trials: Trials, users: np.ndarray, rng: np.random.Generator | None) 
     sizes = {"members": members, "non_members": len(trials.members) - members}
     figures: dict[str, Any] = dict.fromkeys(FIGURES)
     intervals = dict(figures)
-    if all(sizes.values()):
-        ranking, rates = Ranking(trials.scores, trials.members), _measurable_rates(trials)
+    inside, outside = trials.candidates[trials.members], trials.candidates[~trials.members]
+    if min(_distinct(inside), _distinct(outside)) >= FEWEST_ON_A_SIDE:
+        rates = _measurable_rates(outside)
         figures |= _read(Roc.of(trials.scores, trials.members), rates)
         if rng is not None:
+            ranking = Ranking(trials.scores, trials.members)
             intervals |= _intervals(ranking, users[trials.candidates], trials.pairs, rates, rng)
     return figures | ({} if rng is None else {"intervals": intervals}) | sizes
 
 
-def _measurable_rates(trials: Trials) -> dict[str, float]:
-    outside = trials.candidates[~trials.members]
-    distinct = np.count_nonzero(np.bincount(outside))
+def _distinct(candidates: np.ndarray) -> int:
+    return int(np.count_nonzero(np.bincount(candidates)))
+
+
+def _measurable_rates(outside: np.ndarray) -> dict[str, float]:
     return {
         name: rate
         for name, rate in FALSE_POSITIVE_RATES.items()
-        if rate * len(outside) >= _FEWEST_FALSE_POSITIVES and rate * distinct >= 1
+        if rate * len(outside) >= _FEWEST_FALSE_POSITIVES and rate * _distinct(outside) >= 1
     }
 
 

@@ -5,6 +5,7 @@ Whatever pairs serve as references therefore say nothing about the members of an
 model has the same shard sizes, as those are public and must not carry a label.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from privrec.datasets.types import Histories
 Question = Literal["user", "interaction"]
 
 _FEWEST_CANDIDATES = 20
+#: A shard has room for this many standard deviations over half of its pool.
+_SPARE_ROOM = 3
 #: Few enough that a model without half of them is still the model that the run trained.
 _CANDIDATES_PER_USER = 3
 _MOST_CANDIDATE_INTERACTIONS = 20_000
@@ -77,30 +80,17 @@ class Game(ABC):
 class UserGame(Game):
     """Was this user's history in the training data?
 
-    Each model takes `sizes` users from the pools; by default, half of each.
+    Each user has a coin of their own, and empty histories fill each shard up to a fixed size.
+    Taking exactly half would make one user's presence another's absence, which ε does not bound.
     """
 
     question = "user"
 
-    def __init__(
-        self,
-        histories: Histories,
-        pools: Sequence[np.ndarray],
-        seed: int,
-        sizes: Sequence[int] | None = None,
-    ) -> None:
-        self.histories, self.pools, self._seed, self._sizes = histories, pools, seed, sizes
+    def __init__(self, histories: Histories, pools: Sequence[np.ndarray], seed: int) -> None:
+        self.histories, self.pools, self._seed = histories, pools, seed
         pooled = np.sort(np.concatenate(pools))
         self.users = pooled[histories.counts[pooled] > 0]
         self._check_size()
-
-    @classmethod
-    def with_shard_sizes(cls, histories: Histories, sizes: Sequence[int], seed: int) -> "UserGame":
-        """The game of a run that held users out. Its own shards are not used: only its members
-        have a client there, so references that kept them would know the labels."""
-        order = public_rng(seed, "attack pools").permutation(len(histories))
-        spare = (len(order) - sum(sizes)) * np.cumsum(sizes) // sum(sizes)
-        return cls(histories, np.split(order, (np.cumsum(sizes) + spare)[:-1]), seed, sizes)
 
     def members(self, model: int) -> np.ndarray:
         return self._draw(model)[0][self.users]
@@ -120,16 +110,43 @@ class UserGame(Game):
         rng = public_rng(self._seed, "attack members", pair)
         is_member, shards = np.zeros(len(self.histories), dtype=bool), []
         for client, pool in enumerate(self.pools):
-            order, takes_odd_one = rng.permutation(pool), rng.integers(2) == is_second
-            if is_second:
-                order = order[::-1]
-            if self._sizes is None:  # the model without the odd user has an empty history instead
-                size, present = (len(pool) + 1) // 2, (len(pool) + takes_odd_one) // 2
-            else:
-                size = present = self._sizes[client]
-            is_member[order[:present]] = True
+            size, present = self._deal(client, rng)
+            order = rng.permutation(pool)[:: -1 if is_second else 1]
+            is_member[order[: present[is_second]]] = True
             shards.append(np.sort(order[:size]))
         return is_member, shards
+
+    def _deal(self, client: int, rng: np.random.Generator) -> tuple[int, tuple[int, int]]:
+        """The client's public size, and how many of its users each model of a pair is given."""
+        pool = len(self.pools[client])
+        size = min(pool, math.ceil((pool + _SPARE_ROOM * math.sqrt(pool)) / 2))
+        while True:
+            heads = int(rng.binomial(pool, 0.5))
+            if max(heads, pool - heads) <= size:
+                return size, (heads, pool - heads)
+
+
+class HoldoutGame(UserGame):
+    """The user question for references that imitate a run which held users out."""
+
+    def __init__(self, histories: Histories, sizes: Sequence[int], seed: int) -> None:
+        super().__init__(histories, deal_pools(len(histories), sizes, seed), seed)
+        self._sizes = sizes
+
+    def _deal(self, client: int, rng: np.random.Generator) -> tuple[int, tuple[int, int]]:
+        size = self._sizes[client]
+        return size, (size, size)
+
+
+def deal_pools(users: int, sizes: Sequence[int], seed: int) -> list[np.ndarray]:
+    """All users, dealt at random into pools in proportion to these shard sizes.
+
+    A run that held users out gave a client to its members only, so a game that kept its shards
+    would know the labels.
+    """
+    ends = np.cumsum(sizes)
+    ends += (users - ends[-1]) * ends // ends[-1]
+    return np.split(public_rng(seed, "attack pools").permutation(users), ends[:-1])
 
 
 class InteractionGame(Game):

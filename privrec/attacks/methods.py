@@ -10,19 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from privrec.attacks.likelihood_ratio import LikelihoodRatio
+
 #: From one model's statistics to a score for each candidate.
 Attack = Callable[[np.ndarray], np.ndarray]
 
-_CANDIDATES_PER_STRATUM = 300
-#: The most bins of the first trait and of the second.
-_MOST_BINS = (16, 4)
 _SHADOW_EXAMPLES = 12_000
-#: Added to each variance, as a share of it: statistics may be copies of each other.
-_RIDGE = 1e-4
-#: The variance that float32 rounding leaves in a standardised statistic, with a wide margin.
-_ROUNDING = 1e-10
-#: A stratum's variance counts as this many observations of each of its candidates.
-_POOLED_VARIANCE_WEIGHT = 12
 
 
 @dataclass(frozen=True)
@@ -66,17 +59,7 @@ def shadow_classifier(references: References) -> Attack:
 
 
 def likelihood_ratio(references: References) -> Attack:
-    """The log ratio of two Gaussians for each candidate: in a model, and not in it."""
-    strata = _strata(references.traits)
-    tests = [_stratum_test(references.statistics[:, s], references.members[:, s]) for s in strata]
-
-    def attack(statistics: np.ndarray) -> np.ndarray:
-        scores = np.empty(len(statistics))
-        for stratum, test in zip(strata, tests, strict=True):
-            scores[stratum] = test(statistics[stratum])
-        return scores
-
-    return attack
+    return LikelihoodRatio(references.statistics, references.members, references.traits)
 
 
 METHODS: dict[str, Callable[[References], Attack]] = {
@@ -84,65 +67,6 @@ METHODS: dict[str, Callable[[References], Attack]] = {
     "shadow_classifier": shadow_classifier,
     "loss_threshold": loss_threshold,
 }
-
-
-def _stratum_test(statistics: np.ndarray, members: np.ndarray) -> Attack:
-    """A few references say little about one candidate, so similar candidates share estimates."""
-    # Noise moves all of a model's statistics together. Centring removes that, and reads no label.
-    spread = _centre_and_spread(np.concatenate(statistics))[1]
-    statistics = (statistics - statistics.mean(axis=1, keepdims=True)) / spread
-    usual, share = statistics.mean(axis=0), members.mean(axis=0)
-    moved, sides = statistics - usual, members - share
-    evidence = (sides**2).sum(axis=0)
-    if not evidence.any():
-        return lambda statistics: np.zeros(len(statistics))
-
-    # Fisher's discriminant: the mix of statistics that membership moves most against the noise.
-    shift = np.tensordot(sides, moved, 2) / evidence.sum()
-    residuals = (moved - sides[:, :, None] * shift).reshape(-1, len(shift))
-    covariance = residuals.T @ residuals / len(residuals)
-    covariance += np.diag(_RIDGE * covariance.diagonal() + _ROUNDING)
-    mix = np.linalg.solve(covariance, shift)
-    gap, variance = _gap_and_variance(moved @ mix, sides, evidence)
-    midpoint = usual @ mix + (0.5 - share) * gap
-
-    def test(statistics: np.ndarray) -> np.ndarray:
-        mixed = (statistics - statistics.mean(axis=0)) / spread @ mix
-        return gap * (mixed - midpoint) / variance
-
-    return test
-
-
-def _gap_and_variance(
-    moved: np.ndarray, sides: np.ndarray, evidence: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each candidate's gap between in and out, and its variance, shrunk towards the stratum's."""
-    seen = evidence > 0
-    products = (sides * moved).sum(axis=0)
-    common = products.sum() / evidence.sum()
-    own = np.divide(products, evidence, out=np.full(len(seen), common), where=seen)
-    squares, freedom = ((moved - sides * own) ** 2).sum(axis=0), len(moved) - 1 - seen
-    if freedom.sum() < len(seen):  # one pair of references: no candidate has a spread of its own
-        return np.full(len(seen), common), np.full(len(seen), np.var(moved - sides * common) + 1e-9)
-    pooled = squares.sum() / freedom.sum() + 1e-9
-    variance = (squares + _POOLED_VARIANCE_WEIGHT * pooled) / (freedom + _POOLED_VARIANCE_WEIGHT)
-    between = max(np.mean((own[seen] - common) ** 2 - pooled / evidence[seen]), 0)
-    trust = between * evidence / (between * evidence + variance)
-    return common + trust * (own - common), variance
-
-
-def _strata(traits: np.ndarray) -> list[np.ndarray]:
-    """Equal groups of similar candidates: bins of the first trait, each cut by the second."""
-    count = max(1, len(traits) // _CANDIDATES_PER_STRATUM)
-    inner = min(int(np.sqrt(count / 2)) or 1, _MOST_BINS[1])
-    bins = np.array_split(
-        np.argsort(traits[:, 0], kind="stable"), min(count // inner, _MOST_BINS[0])
-    )
-    return [
-        stratum
-        for each in bins
-        for stratum in np.array_split(each[np.argsort(traits[each, 1], kind="stable")], inner)
-    ]
 
 
 def _centre_and_spread(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

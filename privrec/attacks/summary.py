@@ -19,7 +19,7 @@ _CHANCE = {"accuracy": 0.5, "auc": 0.5, **FALSE_POSITIVE_RATES}
 def summarise(result: dict[str, Any]) -> list[str]:
     label = " (SYNTHETIC data, not real ratings)" if result["synthetic"] else ""
     others = (f"{_words(name)} {_number(m['auc'])}" for name, m in result["methods"].items())
-    groups = (f"{name} {_number(g['auc'])}" for name, g in result["groups"].items() if g["members"])
+    groups = (f"{name} {_number(g['auc'])}" for name, g in result["groups"].items())
     head = [
         ("Question", f"Was this {result['unit']} in the training data?{label}"),
         ("Target", f"{result['model']}: {_target(result)}"),
@@ -72,8 +72,6 @@ def _view(result: dict[str, Any]) -> str:
 
 def _finding(result: dict[str, Any]) -> str:
     interval, ceiling = result["intervals"]["auc"], result["ceiling"]
-    if interval is None:
-        return "There are too few members or non-members to tell."
     if ceiling and interval[0] > ceiling["auc"]:
         return "The attack beats the ceiling. Check the mechanism with privrec audit."
     found = "No leak was found, which does not prove that there is none."
@@ -86,13 +84,13 @@ def _finding(result: dict[str, Any]) -> str:
 
 def _with_interval(figures: dict[str, Any], name: str) -> str:
     if figures[name] is None:
-        return "too few non-members"
+        return "sample too small"
     low, high = figures["intervals"][name]
     return f"{figures[name]:.3f} ({low:.3f} to {high:.3f})"
 
 
 def _number(value: float | None) -> str:
-    return "not defined" if value is None else f"{value:.3f}"
+    return "(too few)" if value is None else f"{value:.3f}"
 
 
 def _words(name: str) -> str:

@@ -83,28 +83,35 @@ class CuriousServer:
             is_clipped = self._settings.privacy != "none" and self._settings.unit != "client"
             return Clipped(query, blocks, histories.counts > 0, is_clipped)
 
+        def surprise(expected: np.ndarray) -> np.ndarray:
+            # A whole client's update is on a scale of its own.
+            scale = 0.0 if self._settings.unit == "client" else 1.0
+            return _surprise(seen, expected, scale, len(candidates))
+
         users = game.users[candidates]
+        halves = weight_of_user[users] / 2
         if isinstance(game, InteractionGame):
             everyone = np.flatnonzero(weight_of_user)
             row_of = np.searchsorted(everyone, users)
             absent = contributions(game.known.take(everyone))
             present = contributions(game.known_with(candidates))
-            left = 1 - np.bincount(row_of, minlength=len(everyone)) / 2
-            expected = absent.total(left * weight_of_user[everyone])
-            surprise = _surprise(seen, expected + present.total(weight_of_user[users] / 2))
-            alignment = present.products(surprise) - absent.products(surprise)[row_of]
+            rest = weight_of_user[everyone] - np.bincount(row_of, halves, len(everyone))
+            found = surprise(absent.total(rest) + present.total(halves))
+            alignment = present.products(found) - absent.products(found)[row_of]
         else:
             present = contributions(game.histories.take(users))
-            alignment = present.products(_surprise(seen, present.total(weight_of_user[users])))
+            alignment = present.products(surprise(present.total(halves)))
         self._rounds.setdefault(config.server_round, np.zeros(len(game)))[candidates] = alignment
 
 
-def _surprise(seen: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """What is left of an update beside the expected one, over its variance for each entry.
+def _surprise(seen: np.ndarray, expected: np.ndarray, scale: float, candidates: int) -> np.ndarray:
+    """An update less `scale` × the expected one, over the variance of an entry.
 
-    The expectation's scale is fitted, so it may be off by the share of members or by clipping.
+    Every candidate moves an update along the expected one, so a surprise in that direction is
+    shared out among them.
     """
     length = float(expected @ expected)
-    left = seen - expected * (float(expected @ seen) / length if length else 0.0)
+    fitted = float(expected @ seen) / length if length else 0.0
+    left = seen - expected * (fitted - (fitted - scale) / candidates)
     variance = float(left @ left) / len(left)
-    return left / variance if variance > 1e-12 * float(seen @ seen) / len(left) else 0 * left
+    return left / variance if variance else left

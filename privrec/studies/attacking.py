@@ -8,7 +8,8 @@ from typing import Any, get_args
 import numpy as np
 
 from privrec.attacks.ceiling import Ceiling
-from privrec.attacks.game import Game, InteractionGame, Question, UserGame
+from privrec.attacks.figures import FEWEST_ON_A_SIDE
+from privrec.attacks.game import Game, HoldoutGame, InteractionGame, Question, UserGame, deal_pools
 from privrec.attacks.methods import References
 from privrec.attacks.references import Cache, observe_models
 from privrec.attacks.roc_plot import roc_png
@@ -24,7 +25,6 @@ from privrec.server.app import Progress
 from privrec.studies.attacking_models import GameModels, View
 
 ATTACK_FORMAT = 1
-DEFAULT_MODELS = 16
 
 
 def attack(
@@ -32,7 +32,7 @@ def attack(
     *,
     unit: Question = "user",
     view: View = "model",
-    models: int = DEFAULT_MODELS,
+    models: int = 16,
     workers: int = 1,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
@@ -45,11 +45,12 @@ def attack(
     _check_request(unit, view, models, workers)
     run = load_run(folder)
     federation = run.federation()
-    trainer = GameModels(federation, _game(federation, unit), view)
-    out, name = run.folder / "attack", f"{unit}-{view}"
-    cache = Cache(_make_private(out, out / f"{name}-references"), trainer.fingerprint())
     # A run keeps no updates, and leaves out no interactions at random.
     hits_release = unit == "user" and view == "model" and _holds_users_out(federation)
+    game = _release_game(federation) if hits_release else _twin_game(federation, unit)
+    trainer = GameModels(federation, game, view)
+    out, name = run.folder / "attack", f"{unit}-{view}"
+    cache = Cache(_make_private(out, out / f"{name}-references"), trainer.fingerprint())
     played = _play(trainer, models, workers, run if hits_release else None, cache, progress)
     files = {"json": out.absolute() / f"{name}.json", "roc": out.absolute() / f"{name}-roc.png"}
     result = played.result | {"files": {kind: str(path) for kind, path in files.items()}}
@@ -71,7 +72,8 @@ def attack_federation(
 ) -> dict[str, Any]:
     """Train `models` twins of a federation and attack each in turn. Nothing is written."""
     _check_request(unit, view, models, workers)
-    return _play(GameModels(federation, _game(federation, unit), view), models, workers).result
+    trainer = GameModels(federation, _twin_game(federation, unit), view)
+    return _play(trainer, models, workers).result
 
 
 @dataclass(frozen=True)
@@ -141,14 +143,26 @@ def _holds_users_out(federation: Federation) -> bool:
     return bool((federation.client_of_user < 0).any())
 
 
-def _game(federation: Federation, unit: Question) -> Game:
+def _twin_game(federation: Federation, unit: Question) -> Game:
     histories, shards = federation.split.train, federation.shards
     seed = federation.settings.seed_of_public_choices
     if unit == "interaction":
         return InteractionGame(histories, shards, seed)
     if _holds_users_out(federation):
-        return UserGame.with_shard_sizes(histories, [len(shard) for shard in shards], seed)
+        shards = deal_pools(len(histories), [len(shard) for shard in shards], seed)
     return UserGame(histories, shards, seed)
+
+
+def _release_game(federation: Federation) -> Game:
+    histories, settings = federation.split.train, federation.settings
+    is_member = federation.client_of_user[histories.counts > 0] >= 0
+    if min(is_member.sum(), (~is_member).sum()) < FEWEST_ON_A_SIDE:
+        raise InputError(
+            f"this run trained on {is_member.sum()} users and held out {(~is_member).sum()}, and an"
+            f" attack needs {FEWEST_ON_A_SIDE} of each: run again with --holdout nearer 0.5"
+        )
+    sizes = [len(shard) for shard in federation.shards]
+    return HoldoutGame(histories, sizes, settings.seed_of_public_choices)
 
 
 def _make_private(*folders: Path) -> Path:
@@ -175,5 +189,7 @@ def _notes(trainer: GameModels) -> list[str]:
             "choice of items is not attacked."
         )
     if trainer.game.question == "user" and _holds_users_out(trainer.run):
-        notes.append("They have the run's shard sizes, with users dealt to clients at random.")
+        notes.append(
+            "Their users were dealt to clients at random, as held-out users have no client."
+        )
     return notes

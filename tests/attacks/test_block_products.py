@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+from scipy import sparse
+
+from privrec.attacks.block_products import Clipped
+from privrec.privacy.blocks import Gram, Outer, Vectors
+from privrec.privacy.clipping import sum_users
+from privrec.privacy.queries import Query
+
+
+@pytest.mark.parametrize("noise", ["gaussian", "laplace"])
+@pytest.mark.parametrize("clip", [True, False])
+def test_products_are_those_of_what_a_client_would_send_for_each_user(clip, noise):
+    rng, users = np.random.default_rng(0), 7
+    dense = rng.normal(size=(users, 5)) * (rng.random((users, 5)) < 0.6)
+    dense[3, 0] = np.nan
+    rows = sparse.csr_array(dense)
+    blocks = {"plain": Vectors(rows)}
+    if noise == "gaussian":
+        mixed = Vectors(rows, rng.normal(size=(users, 2)), rng.normal(size=(5, 2)))
+        outer = Outer([mixed, Vectors(rows)], list(rng.normal(size=(2, users, 3))))
+        blocks |= {"mixed": mixed, "outer": outer, "gram": Gram(rows)}
+    query = Query("q", {name: block.shape for name, block in blocks.items()}, noise=noise)
+    present = np.arange(users) != 1
+    sent = np.stack([sum_users(query, blocks, present & u, clip=clip) for u in np.eye(users) > 0])
+    clipped = Clipped(query, blocks, present, clip)
+    flat, weights = rng.normal(size=query.size), rng.random(users)
+    assert clipped.products(flat) == pytest.approx(sent @ flat, abs=1e-5)
+    assert clipped.total(weights) == pytest.approx(weights @ sent)
