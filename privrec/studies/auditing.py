@@ -45,6 +45,7 @@ def audit(
 
     Each probe counts `trials` trials with its canary and as many without. A correct mechanism
     is found `violated` with a chance of at most 1 − `confidence`. Nothing is written.
+    A `dataset` is used as it is, in place of the files and filters that the settings name.
     """
     _check_request(trials, confidence)
     federation = federate(settings or Settings(), dataset)
@@ -149,7 +150,9 @@ def _check_sensitivity(subject: Subject, federation: Federation) -> dict[str, An
     if plan.mechanism == "none" or plan.unit == "client" or not plan.rounds:
         return None
     rng = public_rng(subject.settings.seed_of_public_choices, "audit histories")
-    move = largest_move(subject.model, federation.split.train, rng)
+    move = largest_move(
+        subject.model, federation.split.train, rng, trust_server=plan.mechanism == "secure"
+    )
     return {**asdict(move), "holds": move.holds}
 
 

@@ -13,7 +13,7 @@ from privrec.client import client, summing
 from privrec.datasets import synthetic
 from privrec.models import popularity, subspace
 from privrec.privacy import mechanism
-from privrec.privacy.blocks import Vectors
+from privrec.privacy.blocks import Outer, Vectors
 from privrec.privacy.noise import SecretStreams
 from privrec.privacy.plan import Allowance
 
@@ -170,6 +170,19 @@ def test_a_wrong_interaction_bound_is_flagged_though_the_noise_matches_it(monkey
     assert not _flagged(result)
     assert result["violated"]
     assert result["sensitivity"]["release"] == "iteration-1"
+
+
+@pytest.mark.parametrize("privacy", MECHANISMS)
+def test_a_bound_that_needs_an_honest_state_holds_only_against_a_curious_server(
+    monkeypatch, privacy
+):
+    def trusting(histories, weights, probe):
+        direction = np.eye(1, probe.shape[1]).repeat(len(histories), axis=0)
+        return Outer(Vectors(histories.matrix * weights), direction)
+
+    monkeypatch.setattr(subspace, "interaction_messages", trusting)
+    result = _audit(100, privacy=privacy, unit="interaction", rounds=1)
+    assert result["violated"] == (privacy == "client")
 
 
 def test_a_contribution_that_reads_other_users_is_flagged(monkeypatch):

@@ -3,6 +3,7 @@
 The trials take a model's word for its sensitivity. This checks the word, without noise.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -19,6 +20,8 @@ _HISTORY_SIZES = (1, 3, 10, 30, 100, 300)
 _NEIGHBOURS = 3
 #: Each interaction is added at these points of the order from the commonest item to the rarest.
 _ADDED_AT = (0.0, 0.01, 0.05, 0.2, 0.5, 1.0)
+#: A server that is not trusted also sends its state this many times too large.
+_INFLATION = 1e3
 _ROUNDING = 1e-6
 _LARGEST_FLOAT = np.finfo(float).max
 
@@ -39,7 +42,9 @@ class LargestMove:
         return self.ratio <= 1 + _ROUNDING
 
 
-def largest_move(model: Model, train: Histories, rng: np.random.Generator) -> LargestMove:
+def largest_move(
+    model: Model, train: Histories, rng: np.random.Generator, *, trust_server: bool
+) -> LargestMove:
     """The worst pair of neighbouring shards, over every round of one training on `train`."""
     unit, scale = model.context.unit, model.context.rating_scale
     neighbours = train.take(np.argsort(-train.counts, kind="stable")[:_NEIGHBOURS])
@@ -50,19 +55,32 @@ def largest_move(model: Model, train: Histories, rng: np.random.Generator) -> La
     ]
     moves = []
     for done in training_rounds(model, train, seed=int(rng.integers(2**32))):
-        query = done.query
-        summer = Summer(model, query, model.broadcast(query, done.before), "cpu", (0, 0, 0))
-        for smaller, *larger_ones in groups:
-            before = summer.bounded_sum(smaller)
-            for larger in larger_ones:
-                change = summer.bounded_sum(larger) - before
-                moved = np.linalg.norm(change, _NORM_ORDER[query.noise])
-                # A sum that is not finite gives the canary away, so it counts as the largest move.
-                ratio = float(np.nan_to_num(moved / query.sensitivity(unit), nan=_LARGEST_FLOAT))
-                moves.append((ratio, query.name, int(larger.counts[-1])))
+        query, states = done.query, [model.broadcast(done.query, done.before)]
+        # For a user, clipping enforces the bound. For an interaction it may rest on the state.
+        if not trust_server and unit == "interaction" and states[0]:
+            states.append({name: _inflated(tensor) for name, tensor in states[0].items()})
+        for state, group in itertools.product(states, groups):
+            summer = Summer(model, query, state, "cpu", (0, 0, 0))
+            moves += [(ratio, query.name, size) for ratio, size in _moves(summer, *group)]
     by_release = {name: ratio for ratio, name, _ in sorted(moves)}
     in_order = {query.name: by_release[query.name] for query in model.schedule()}
     return LargestMove(*max(moves), len(moves), in_order)
+
+
+def _moves(
+    summer: Summer, smaller: Histories, *larger_ones: Histories
+) -> Iterator[tuple[float, int]]:
+    """For each larger shard: its move over the sensitivity, and the size of its canary."""
+    query, before = summer.query, summer.bounded_sum(smaller)
+    for larger in larger_ones:
+        moved = np.linalg.norm(summer.bounded_sum(larger) - before, _NORM_ORDER[query.noise])
+        ratio = moved / query.sensitivity(summer.model.context.unit)
+        # A sum that is not finite gives the canary away, so it counts as the largest move.
+        yield float(np.nan_to_num(ratio, nan=_LARGEST_FLOAT)), int(larger.counts[-1])
+
+
+def _inflated(tensor: np.ndarray) -> np.ndarray:
+    return tensor * _INFLATION if tensor.dtype.kind == "f" else tensor
 
 
 def _history_groups(
