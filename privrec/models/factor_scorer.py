@@ -21,7 +21,7 @@ _POPULARITY_POWER = 0.11
 _RATING_WEIGHT = 0.75
 #: What an item's mean cosine with the history adds to its score, for each kind of feature.
 _CATEGORY_LIKENESS = 0.06
-_TAG_LIKENESS = 0.14
+_TAG_LIKENESS = 0.11
 #: In fine-tuning, how much more an error on a held item costs than one on any other.
 _HELD_CONFIDENCE = 0.5
 

@@ -13,6 +13,7 @@ from privrec.core.options import Options
 from privrec.datasets.types import Histories
 from privrec.models.contract import Model, PublicContext, Scorer, ServerRate
 from privrec.models.registry import build_model, model_class
+from privrec.models.standard_scores import standardised
 from privrec.privacy.blocks import Contributions
 from privrec.privacy.queries import Aggregate, Query, Tensors
 
@@ -160,8 +161,8 @@ class _MixedScorer(Scorer):
         self._first, self._second, self._alpha = first, second, alpha
 
     def scores(self, histories: Histories) -> np.ndarray:
-        first = _standardised(self._first.scores(histories))
-        return self._mix(first, _standardised(self._second.scores(histories)))
+        first = standardised(self._first.scores(histories))
+        return self._mix(first, standardised(self._second.scores(histories)))
 
     def ratings(self, histories: Histories) -> np.ndarray | None:
         first, second = self._first.ratings(histories), self._second.ratings(histories)
@@ -171,11 +172,3 @@ class _MixedScorer(Scorer):
 
     def _mix(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return self._alpha * first + (1 - self._alpha) * second
-
-
-def _standardised(scores: np.ndarray) -> np.ndarray:
-    """Each row with mean 0 and deviation 1; a constant row becomes zeros."""
-    centred = scores - scores[:, :1]  # exact for a constant row, which its mean would not be
-    centred = centred - centred.mean(axis=1, keepdims=True)
-    deviation = centred.std(axis=1, keepdims=True)
-    return centred / np.where(deviation > 0, deviation, 1)

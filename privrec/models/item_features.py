@@ -13,7 +13,7 @@ _WORD_PREFIX = "word="
 _LABEL_WEIGHT = 0.15
 _NUMBER_WEIGHT = 1.5
 #: The most dense columns for each kind.
-_CATEGORY_RANK = 40
+_CATEGORY_RANK = 80
 _LABEL_RANK = 16
 _NUMBER_RANK = 24
 

@@ -20,6 +20,7 @@ from privrec.models.popularity_release import (
     popularity_contributions,
     popularity_query,
 )
+from privrec.models.standard_scores import standardised
 from privrec.models.subspace_messages import (
     INTERACTION_BOUND,
     interaction_messages,
@@ -35,12 +36,14 @@ PRODUCT = "product"
 
 #: Above this `noise_ratio` no taste can be learned, and popularity gets the whole budget.
 _HOPELESS_NOISE = 0.15
-#: The weight of the fallback's scores when the tastes are all noise. It halves at `_HALF_DOUBT`,
-#: a ratio of the strongest taste's energy to the noise's.
-_CONTENT_HEDGE = 0.11
-_POPULARITY_HEDGE = 0.4
-_HALF_DOUBT = 3.0
-_ROUNDS = 5
+#: A catalogue smaller than this makes tastes no easier to learn, so it counts as this large.
+_SMALL_CATALOGUE = 600
+#: The weight of the fallback's scores, against the tastes', when the tastes are all noise.
+_MOST_HEDGE = 2.0
+#: That weight halves at this ratio of the strongest taste's energy to the noise's.
+_HALF_HEDGE_WITH_FEATURES = 4.0
+_HALF_HEDGE_WITHOUT_FEATURES = 10.0
+_ROUNDS = 4
 _MOST_DIM = 64
 _DIM_AT_UNIT_NOISE = 1.4
 _DIM_POWER = 0.64
@@ -94,7 +97,8 @@ class Subspace(Model):
     def rounds(self) -> int:
         if self.options.rounds is not None:
             return self.options.rounds
-        hopeless = noise_ratio(self.context) > _HOPELESS_NOISE
+        padding = math.sqrt(max(_SMALL_CATALOGUE / len(self.context.catalogue), 1))
+        hopeless = padding * noise_ratio(self.context) > _HOPELESS_NOISE
         return 0 if hopeless and self.options.dim is None else _ROUNDS
 
     @cached_property
@@ -175,9 +179,9 @@ class Subspace(Model):
         popularity = state[POPULARITY]
         fallback: Scorer
         if ItemFeatures.exist(self.context.catalogue):
-            fallback, hedge = LiftScorer(self._features, popularity), _CONTENT_HEDGE
+            fallback, half = LiftScorer(self._features, popularity), _HALF_HEDGE_WITH_FEATURES
         else:
-            fallback, hedge = PopularityScorer(popularity), _POPULARITY_HEDGE
+            fallback, half = PopularityScorer(popularity), _HALF_HEDGE_WITHOUT_FEATURES
         if "tastes" not in state:
             return fallback
         tastes, clarity = state["tastes"], float(state["signal_to_noise"][0])
@@ -188,9 +192,9 @@ class Subspace(Model):
             Factors(popularity, tastes, np.ones(tastes.shape[1]), state["taste_error"], confidence),
             lambda: _ProjectionScorer(popularity, self._weights(popularity), tastes),
         )
-        if self.options.scorer == "plain":
+        if self.options.scorer == "plain" or clarity >= _NOISELESS:
             return scorer
-        return _HedgedScorer(scorer, fallback, hedge * _HALF_DOUBT / (_HALF_DOUBT + clarity))
+        return _HedgedScorer(scorer, fallback, _MOST_HEDGE / (1 + (clarity / half) ** 2))
 
     def _weights(self, popularity: np.ndarray) -> np.ndarray:
         flattening = between_by_blur(self.context, *_FLATTENING)
@@ -268,11 +272,17 @@ class Subspace(Model):
 
 
 class _HedgedScorer(Scorer):
+    """Adds the fallback's scores, brought to the spread of the main ones for each user."""
+
     def __init__(self, main: Scorer, fallback: Scorer, weight: float) -> None:
         self._main, self._fallback, self._weight = main, fallback, weight
 
     def scores(self, histories: Histories) -> np.ndarray:
-        return self._main.scores(histories) + self._weight * self._fallback.scores(histories)
+        main, fallback = (
+            self._main.scores(histories),
+            standardised(self._fallback.scores(histories)),
+        )
+        return main + self._weight * main.std(axis=1, keepdims=True) * fallback
 
 
 class _ProjectionScorer(Scorer):

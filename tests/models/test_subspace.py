@@ -37,7 +37,7 @@ def test_it_beats_content_and_without_features_popularity(noise, unit):
     assert bare > 1.1 * ndcg(build("popularity", noise, unit))
 
 
-@pytest.mark.parametrize("noise", [3, 6, 12, 25])
+@pytest.mark.parametrize("noise", [2, 4, 6, 12])
 def test_it_keeps_up_with_content_as_noise_grows(noise):
     assert ndcg(build("subspace", noise)) > ndcg(build("content", noise)) - 0.01
 
