@@ -1,4 +1,4 @@
-"""Three attacks. Each learns from reference models, and then scores any other model's candidates.
+"""The attacks. Each learns from reference models, and then scores any other model's candidates.
 
 A higher score says "member". Statistics are models × candidates × kinds, and `members` is
 models × candidates.
@@ -29,6 +29,19 @@ class References:
 def loss_threshold(references: References) -> Attack:
     """The lower the loss, the likelier a member. It needs no references."""
     return lambda statistics: statistics[:, 0]
+
+
+def best_statistic(references: References) -> Attack:
+    """A threshold on the one statistic that best separates the references' members.
+
+    With so little to learn it wins where references are few and one statistic says it all.
+    """
+    rows, members = np.concatenate(references.statistics), references.members.ravel()
+    centre, spread = _centre_and_spread(rows)
+    separation = (members - members.mean()) @ (rows - centre) / spread
+    best = int(np.argmax(np.abs(separation)))
+    scale = np.sign(separation[best]) / spread[best]
+    return lambda statistics: scale * (statistics[:, best] - centre[best])
 
 
 def shadow_classifier(references: References) -> Attack:
@@ -65,6 +78,7 @@ def likelihood_ratio(references: References) -> Attack:
 METHODS: dict[str, Callable[[References], Attack]] = {
     "likelihood_ratio": likelihood_ratio,
     "shadow_classifier": shadow_classifier,
+    "best_statistic": best_statistic,
     "loss_threshold": loss_threshold,
 }
 

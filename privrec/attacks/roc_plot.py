@@ -9,7 +9,7 @@ from privrec.attacks.ceiling import Ceiling
 from privrec.attacks.roc import Roc
 from privrec.attacks.trials import Outcome, Trials
 
-_COLOURS = ("#0072B2", "#E69F00", "#009E73")
+_COLOURS = ("#0072B2", "#E69F00", "#CC79A7", "#009E73")
 _POINTS = 400
 
 

@@ -50,7 +50,8 @@ class CuriousServer:
         self._weights[client] = float(request.content.config_records["terms"]["weight"])  # type: ignore[arg-type]
 
     def statistics(self, planned_rounds: int) -> np.ndarray:
-        """Candidates × statistics. The width follows the plan, as a model may stop early."""
+        """Each candidate's alignment in each round and in all. The plan fixes the width, as a
+        model may stop early."""
         self._close_sum()
         width = min(planned_rounds, _MOST_STATISTICS)
         statistics = np.zeros((len(self._game), width))
@@ -58,7 +59,7 @@ class CuriousServer:
             # The first round keeps a column to itself: it is most often of another kind.
             column = -(-(number - 1) * (width - 1) // max(planned_rounds - 1, 1))
             statistics[:, column] += alignment
-        return statistics
+        return np.column_stack([statistics, statistics.sum(axis=1)])
 
     def _close_sum(self) -> None:
         if self._open and self._sum is not None:

@@ -99,7 +99,7 @@ def test_a_model_that_reads_no_data_is_at_chance(attacked, view):
 def test_with_one_user_a_client_the_server_comes_close_to_the_ceiling_and_no_further(attacked):
     result = attacked(view="server", model="popularity", privacy="client", epsilon=8, clients=USERS)
     assert result["ceiling"]["auc"] == pytest.approx(0.881, abs=1e-3)
-    assert 0.78 < result["auc"] < result["ceiling"]["auc"]
+    assert 0.82 < result["auc"] < result["ceiling"]["auc"] + 0.03  # three standard errors
 
 
 def test_a_secure_sum_hides_what_single_updates_show(attacked):

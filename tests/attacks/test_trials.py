@@ -37,9 +37,10 @@ def test_calibration_finds_nearly_all_of_a_leak_that_a_threshold_misses(gap):
     assert auc(outcome.control) == pytest.approx(0.5, abs=0.03)
 
 
-def test_the_shadow_classifier_learns_which_statistic_leaks():
-    outcome = attack_in_turns(models(1.5, own_level=0))
-    assert auc(outcome.by_method["shadow_classifier"]) == pytest.approx(0.856, abs=0.015)
+def test_the_uncalibrated_attacks_learn_which_statistic_leaks_and_which_way():
+    outcome = attack_in_turns(models(-1.5, own_level=0))
+    for name in ("shadow_classifier", "best_statistic"):
+        assert auc(outcome.by_method[name]) == pytest.approx(0.856, abs=0.015)
 
 
 def test_without_a_leak_the_interval_covers_chance():
@@ -78,4 +79,4 @@ def test_statistics_that_never_change_give_exactly_chance():
     references = models(0, candidates=100)
     for constant in (references.statistics[0], np.zeros((100, 3))):
         outcome = attack_in_turns(replace(references, statistics=np.stack([constant] * 8)))
-        assert [auc(trials) for trials in outcome.by_method.values()] == pytest.approx([0.5] * 3)
+        assert [auc(trials) for trials in outcome.by_method.values()] == pytest.approx([0.5] * 4)
