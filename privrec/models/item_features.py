@@ -105,8 +105,8 @@ def _main_directions(matrix: sparse.csr_array, rank: int) -> np.ndarray:
     """At most `rank` columns whose rows have about the dot products of the matrix's rows."""
     if matrix.shape[1] <= rank:
         return matrix.toarray()
-    sketch = np.random.default_rng(0).standard_normal((matrix.shape[0], 2 * rank))
-    for _ in range(3):
-        sketch = np.linalg.qr(matrix @ (matrix.T @ sketch))[0]
-    power, rotation = np.linalg.eigh(sketch.T @ (matrix @ (matrix.T @ sketch)))
-    return (sketch @ rotation[:, -rank:]) * np.sqrt(np.maximum(power[-rank:], 0))
+    sketch = np.random.default_rng(0).standard_normal((matrix.shape[1], 2 * rank))
+    for _ in range(4):
+        sketch = np.linalg.qr(matrix.T @ (matrix @ sketch))[0]
+    rotation = np.linalg.eigh(sketch.T @ (matrix.T @ (matrix @ sketch)))[1]
+    return matrix @ (sketch @ rotation[:, -rank:])

@@ -36,13 +36,13 @@ PRODUCT = "product"
 
 #: Above this `noise_ratio` no taste can be learned, and popularity gets the whole budget.
 _HOPELESS_NOISE = 0.15
+_HOPELESS_NOISE_WITHOUT_FEATURES = 0.1
 #: A catalogue smaller than this makes tastes no easier to learn, so it counts as this large.
 _SMALL_CATALOGUE = 600
-#: The weight of the fallback's scores, against the tastes', when the tastes are all noise.
-_MOST_HEDGE = 2.0
-#: That weight halves at this ratio of the strongest taste's energy to the noise's.
-_HALF_HEDGE_WITH_FEATURES = 4.0
-_HALF_HEDGE_WITHOUT_FEATURES = 10.0
+#: The weight of the fallback's scores, against the tastes', when the tastes are all noise; and
+#: the ratio of the strongest taste's energy to the noise's at which that weight halves.
+_CONTENT_HEDGE = (2.0, 4.0)
+_POPULARITY_HEDGE = (4.0, 10.0)
 _ROUNDS = 4
 _MOST_DIM = 64
 _DIM_AT_UNIT_NOISE = 1.4
@@ -98,8 +98,13 @@ class Subspace(Model):
         if self.options.rounds is not None:
             return self.options.rounds
         padding = math.sqrt(max(_SMALL_CATALOGUE / len(self.context.catalogue), 1))
-        hopeless = padding * noise_ratio(self.context) > _HOPELESS_NOISE
+        limit = _HOPELESS_NOISE if self._has_features else _HOPELESS_NOISE_WITHOUT_FEATURES
+        hopeless = padding * noise_ratio(self.context) > limit
         return 0 if hopeless and self.options.dim is None else _ROUNDS
+
+    @cached_property
+    def _has_features(self) -> bool:
+        return ItemFeatures.exist(self.context.catalogue)
 
     @cached_property
     def _features(self) -> ItemFeatures:
@@ -107,7 +112,7 @@ class Subspace(Model):
 
     def describe(self) -> str:
         if self.rounds == 0:
-            fallback = "content" if ItemFeatures.exist(self.context.catalogue) else "popularity"
+            fallback = "content" if self._has_features else "popularity"
             return f"subspace, falling back to {fallback}"
         return f"subspace, rank {self.dim}, {self.options.scorer} scorer"
 
@@ -178,10 +183,10 @@ class Subspace(Model):
     def scorer(self, state: Tensors) -> Scorer:
         popularity = state[POPULARITY]
         fallback: Scorer
-        if ItemFeatures.exist(self.context.catalogue):
-            fallback, half = LiftScorer(self._features, popularity), _HALF_HEDGE_WITH_FEATURES
+        if self._has_features:
+            fallback, (most, half) = LiftScorer(self._features, popularity), _CONTENT_HEDGE
         else:
-            fallback, half = PopularityScorer(popularity), _HALF_HEDGE_WITHOUT_FEATURES
+            fallback, (most, half) = PopularityScorer(popularity), _POPULARITY_HEDGE
         if "tastes" not in state:
             return fallback
         tastes, clarity = state["tastes"], float(state["signal_to_noise"][0])
@@ -194,7 +199,7 @@ class Subspace(Model):
         )
         if self.options.scorer == "plain" or clarity >= _NOISELESS:
             return scorer
-        return _HedgedScorer(scorer, fallback, _MOST_HEDGE / (1 + (clarity / half) ** 2))
+        return _HedgedScorer(scorer, fallback, most / (1 + (clarity / half) ** 2))
 
     def _weights(self, popularity: np.ndarray) -> np.ndarray:
         flattening = between_by_blur(self.context, *_FLATTENING)
