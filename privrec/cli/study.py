@@ -37,7 +37,7 @@ def study(
         print(f"{printable(title)}\n\n{markdown}")
     print(f"Saved in {done.folder.absolute()}")
     if done.failures:
-        cell, error = next(iter(done.failures.items()))
+        first, error = next(iter(done.failures.items()))
         raise RunError(
-            f"{len(done.failures)} of {done.runs} runs failed. The first ({cell}): {error}"
+            f"{len(done.failures)} of {done.runs} runs failed. The first ({first}): {error}"
         )

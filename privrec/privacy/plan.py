@@ -10,7 +10,7 @@ from typing import Literal
 
 from privrec.core.errors import InputError
 from privrec.core.settings import PrivacySettings
-from privrec.privacy.accounting import Event
+from privrec.privacy.accounting import Event, merge
 from privrec.privacy.gaussian import gaussian_multiplier
 from privrec.privacy.item_selection import DELTA_SHARE
 from privrec.privacy.mechanism import Terms
@@ -76,10 +76,24 @@ class PrivacyPlan:
     delta: float
     clients: tuple[ClientProfile, ...]
     rounds: tuple[RoundPlan, ...]
+    #: What each client pays to choose the catalogue; empty where it is public.
+    selections: tuple[Event, ...] = ()
 
     @property
     def users(self) -> int:
         return sum(client.users for client in self.clients)
+
+    def events(self) -> list[list[Event]]:
+        """What each client is charged.
+
+        A round that a client misses, or that convergence cuts off, still counts: when a run
+        stops depends on the data, so only the whole plan is proved.
+        """
+        events = [[event] for event in self.selections] or [[] for _ in self.clients]
+        for round_ in self.rounds:
+            for client, terms in round_.terms.items():
+                events[client].append(terms.event(round_.query, self.unit))
+        return [merge(each) for each in events]
 
     def scale_and_noise(self, round_: RoundPlan, included: Sequence[int]) -> tuple[float, float]:
         """The factor that turns these clients' weighted sum into an estimate for all users, and

@@ -29,8 +29,9 @@ class Query:
     noise: NoiseKind = "gaussian"
     picks: int = 0
     #: The model's proof of how far one interaction moves its user's contribution, for any state
-    #: that a server might send. Under that unit, `clip_norm` is the largest norm of any user.
-    #: L2 clipping cannot stretch a difference, so the bound survives it.
+    #: that a server might send. The contribution must then be finite on every history, or a
+    #: whole user would count as zero. Under that unit, `clip_norm` is the largest norm of any
+    #: user. L2 clipping cannot stretch a difference, so the bound survives it.
     interaction_bound: float | None = None
     #: The mean contribution is a change to the state's tensors of the same names. It passes
     #: through the server's rate and momentum, and the convergence stop watches it.

@@ -49,7 +49,8 @@ def evaluate(federation: Federation, scorer: Scorer, known: Catalogue) -> Evalua
     by_user["ds"] = diversity_by_user(lists[judged], features)
     metrics = {f"{name}@{k}": _mean(values) for name, values in by_user.items()}
     if len(errors):
-        metrics |= {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": _mean(np.abs(errors))}
+        metrics["rmse"], metrics["mae"] = _root_mean_square(errors), _mean(np.abs(errors))
+        metrics["rmse_of_user_mean"] = _root_mean_square(_errors_of_user_mean(split.train, rated))
     return Evaluation(lists, metrics, len(judged))
 
 
@@ -78,6 +79,19 @@ def _rank(
             rows = np.repeat(np.arange(len(actual)), actual.counts)
             errors.append(predicted[rows, actual.matrix.indices] - actual.ratings)
     return np.concatenate(lists), np.concatenate(errors)
+
+
+def _errors_of_user_mean(history: Histories, rated: Histories) -> np.ndarray:
+    """The baseline for ratings: it needs no training, so it costs no privacy."""
+    users = np.repeat(np.arange(len(history)), history.counts)
+    with np.errstate(invalid="ignore"):  # NaN for a user with no history
+        means = np.bincount(users, history.ratings, len(history)) / history.counts
+    return np.repeat(means, rated.counts) - rated.ratings
+
+
+def _root_mean_square(values: np.ndarray) -> float | None:
+    mean = _mean(values**2)
+    return None if mean is None else mean**0.5
 
 
 def _mean(values: np.ndarray) -> float | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from privrec.core.data_settings import ReadSettings
 from privrec.core.errors import InputError
 from privrec.core.seeds import public_rng
 from privrec.core.settings import DEFAULT_CLIENTS, Settings
@@ -34,6 +35,20 @@ class Federation:
         for client, users in enumerate(self.shards):
             clients[users] = client
         return clients
+
+
+def settings_for(settings: Settings | None, dataset: Dataset | None) -> Settings:
+    """A caller's settings. Beside a `dataset`, any about reading is refused, not ignored."""
+    settings = settings or Settings()
+    if dataset is None:
+        return settings
+    for name, field in ReadSettings.model_fields.items():
+        if getattr(settings, name) != field.default:
+            raise InputError(
+                f"the setting {name!r} is about reading data, and a dataset was given: "
+                "pass it to load_dataset or from_frame instead"
+            )
+    return settings.replace(data=dataset.name)
 
 
 def federate(settings: Settings, dataset: Dataset | None = None) -> Federation:

@@ -14,8 +14,7 @@ from privrec.core.seeds import public_rng
 from privrec.core.settings import Settings
 from privrec.datasets.types import Catalogue
 from privrec.models.contract import Model
-from privrec.privacy.accounting import Event, merge
-from privrec.privacy.plan import PrivacyPlan, selection_event
+from privrec.privacy.plan import PrivacyPlan
 from privrec.privacy.queries import Tensors
 from privrec.strategies.nodes import Node, exchange, find_nodes
 from privrec.strategies.planning import plan_run
@@ -33,9 +32,6 @@ class Trained:
     state: Tensors
     plan: PrivacyPlan
     history: list[RoundRecord]
-    #: What the plan charges each client. A round that a client missed, or that convergence cut
-    #: off, still counts: when a run stops depends on the data, so only the whole plan is proved.
-    events: list[list[Event]]
 
 
 def coordinate(
@@ -63,12 +59,8 @@ def coordinate(
         evaluate_fn=lambda done, _: progress(done, len(plan.rounds)) if progress else None,
     )
     _check_something_was_learned(plan, strategy.history)
-    events = [[selection_event(settings, n)] if settings.private_items else [] for n in nodes]
-    for round_ in plan.rounds:
-        for client, terms in round_.terms.items():
-            events[client].append(terms.event(round_.query, plan.unit))
     state = model.finish(from_record(result.arrays))
-    return Trained(model, state, plan, strategy.history, [merge(each) for each in events])
+    return Trained(model, state, plan, strategy.history)
 
 
 def server_app(main: Callable[[Grid, Context], None]) -> ServerApp:

@@ -86,8 +86,9 @@ def make_plan(
         )
         factors = dict(zip(by_client, (weights / weights.max()).tolist(), strict=True))
         rounds.append(plan_round(settings, query, factors, by_client))
+    selections = tuple(selection_event(settings, c) for c in clients if settings.private_items)
     return PrivacyPlan(
-        settings.privacy, settings.unit, settings.delta, tuple(clients), tuple(rounds)
+        settings.privacy, settings.unit, settings.delta, tuple(clients), tuple(rounds), selections
     )
 
 

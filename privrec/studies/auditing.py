@@ -13,13 +13,10 @@ from privrec.core.settings import Settings
 from privrec.datasets.types import Dataset
 from privrec.engines.base import Nodes
 from privrec.engines.local import LocalGrid
-from privrec.privacy.accounting import Event, merge
-from privrec.privacy.plan import selection_event
-from privrec.runs.federation import Federation, federate
+from privrec.runs.federation import Federation, federate, settings_for
 from privrec.runs.statement import privacy_statement
 from privrec.server.app import Progress
-from privrec.strategies.planning import plan_run
-from privrec.strategies.recommender import load_strategy
+from privrec.studies.training import plan_of
 
 DEFAULT_TRIALS = 10_000
 _FEWEST_TRIALS, _MOST_TRIALS = 100, 100_000
@@ -45,13 +42,13 @@ def audit(
 
     Each probe counts `trials` trials with its canary and as many without. A correct mechanism
     is found `violated` with a chance of at most 1 − `confidence`. Nothing is written.
-    A `dataset` is used as it is, in place of the files and filters that the settings name.
+    A `dataset` is used as it is, so the settings must then name no file and no filter.
     """
     _check_request(trials, confidence)
-    federation = federate(settings or Settings(), dataset)
-    subject = _plan(federation)
+    federation = federate(settings_for(settings, dataset), dataset)
+    subject = Subject(federation.settings, *plan_of(federation))
     settings, plan = subject.settings, subject.plan
-    statement = privacy_statement(settings, federation.dataset, plan, _planned_events(subject))
+    statement = privacy_statement(settings, federation.dataset, plan, plan.events())
     claims, delta = _claims(subject, statement), statement["delta"]
     # The model goes first: it is quick, and it is what a mistake in the input would stop.
     sensitivity = _check_sensitivity(subject, federation)
@@ -104,32 +101,6 @@ def _check_request(trials: int, confidence: float) -> None:
         )
     if not 0.5 <= confidence < 1:
         raise InputError(f"--confidence is {confidence}: give at least 0.5 and below 1, as in 0.95")
-
-
-def _plan(federation: Federation) -> Subject:
-    settings, dataset = federation.settings, federation.dataset
-    strategy = load_strategy(settings)
-    model, plan = plan_run(
-        settings,
-        dataset.catalogue,
-        dataset.rating_scale,
-        federation.profiles,
-        strategy.sampler,
-        strategy.weighting,
-    )
-    return Subject(settings, model, plan)
-
-
-def _planned_events(subject: Subject) -> list[list[Event]]:
-    """What each client is charged if every round is run."""
-    settings, plan = subject.settings, subject.plan
-    events = [
-        [selection_event(settings, c)] if settings.private_items else [] for c in plan.clients
-    ]
-    for round_ in plan.rounds:
-        for client, terms in round_.terms.items():
-            events[client].append(terms.event(round_.query, plan.unit))
-    return [merge(each) for each in events]
 
 
 def _claims(subject: Subject, statement: dict[str, Any]) -> dict[int, float | None]:

@@ -8,6 +8,7 @@ from typing import Any
 from privrec import __version__
 from privrec.core.settings import Settings
 from privrec.models.registry import SHARED_OPTIONS, model_class
+from privrec.privacy.accounting import Event
 from privrec.runs.evaluation import Evaluation
 from privrec.runs.federation import Federation
 from privrec.runs.folder import RESULT_FORMAT
@@ -19,7 +20,11 @@ _NEED_PRIVACY = ("epsilon", "budgets", "total_epsilon", "noise_multiplier")
 
 
 def build_result(
-    federation: Federation, trained: Trained, evaluation: Evaluation, seconds: float
+    federation: Federation,
+    trained: Trained,
+    events: list[list[Event]],
+    evaluation: Evaluation,
+    seconds: float,
 ) -> dict[str, Any]:
     settings, dataset, history = federation.settings, federation.dataset, trained.history
     clients = _clients(federation, trained)
@@ -50,7 +55,7 @@ def build_result(
             "per_round_s": per_round,
             "per_epoch_s": per_round / (getattr(trained.model.options, "epochs", None) or 1),
         },
-        "privacy": privacy_statement(settings, dataset, trained.plan, trained.events),
+        "privacy": privacy_statement(settings, dataset, trained.plan, events),
         "notes": [*_ignored_flags(settings), *_training_notes(federation, trained)],
         "clients": clients,
         "rounds": [

@@ -152,8 +152,9 @@ def _measure(settings: Settings, attack: AttackSpec | None, dataset: Dataset) ->
     trained = train_unsaved(federation)
     model = trained.model
     evaluation = evaluate(federation, model.scorer(trained.state), model.context.catalogue)
+    seconds = time.perf_counter() - started
     record = {
-        "result": build_result(federation, trained, evaluation, time.perf_counter() - started)
+        "result": build_result(federation, trained, trained.plan.events(), evaluation, seconds)
     }
     if attack is not None:
         record["attack"] = attack_federation(federation, unit=attack.unit, models=attack.models)

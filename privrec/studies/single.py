@@ -1,19 +1,18 @@
 """One run, from settings to a finished folder."""
 
 import time
-from dataclasses import replace
 from pathlib import Path
 
-from privrec.core.data_settings import ReadSettings
-from privrec.core.errors import InputError, RunError
+from privrec.core.errors import RunError
 from privrec.core.files import write_json
 from privrec.core.settings import Settings
 from privrec.datasets.types import Dataset
 from privrec.engines import open_grid
 from privrec.privacy.accounting import Event, epsilon_spent, merge
 from privrec.privacy.ledger import Ledger, ledger_path
+from privrec.privacy.plan import PrivacyPlan
 from privrec.runs.evaluation import evaluate
-from privrec.runs.federation import Federation, federate
+from privrec.runs.federation import Federation, federate, settings_for
 from privrec.runs.folder import (
     LEDGER,
     PRIVATE,
@@ -44,13 +43,11 @@ def run(
     A `dataset` is used as it is, so the settings must then name no file and no filter.
     `progress` is told the rounds done and the rounds planned.
     """
-    started, settings = time.perf_counter(), settings or Settings()
+    started, settings = time.perf_counter(), settings_for(settings, dataset)
     folder = default_folder(settings.model) if out is None else Path(out)
     # What needs no data is checked first: reading a large file takes a while.
     check_free(folder, overwrite)
     check_settings(settings)
-    if dataset is not None:
-        settings = _named_after(settings, dataset)
     federation = federate(settings, dataset)
     check_plan(federation)
     with open_grid(host_of(federation, folder.absolute() / LEDGER)) as grid:
@@ -59,22 +56,12 @@ def run(
     return finish_run(folder, federation, trained, started)
 
 
-def _named_after(settings: Settings, dataset: Dataset) -> Settings:
-    for name, field in ReadSettings.model_fields.items():
-        if getattr(settings, name) != field.default:
-            raise InputError(
-                f"the setting {name!r} is about reading data, and a dataset was given: "
-                "pass it to load_dataset or from_frame instead"
-            )
-    return settings.replace(data=dataset.name)
-
-
 def finish_run(folder: Path, federation: Federation, trained: Trained, started: float) -> Run:
     """Evaluate, and fill a claimed folder. The result goes last, as it marks a finished run."""
     model, state = trained.model, trained.state
     evaluation = evaluate(federation, model.scorer(state), model.context.catalogue)
-    trained = replace(trained, events=_checked_against_ledgers(trained, folder / LEDGER))
-    result = build_result(federation, trained, evaluation, 0.0)
+    events = _checked_against_ledgers(trained.plan, folder / LEDGER)
+    result = build_result(federation, trained, events, evaluation, 0.0)
     try:
         write_private(folder / PRIVATE, federation, evaluation.lists)
         Release(federation.settings.model, model, state, result["privacy"]).save(folder / RELEASE)
@@ -85,10 +72,10 @@ def finish_run(folder: Path, federation: Federation, trained: Trained, started: 
     return Run(folder, result)
 
 
-def _checked_against_ledgers(trained: Trained, folder: Path) -> list[list[Event]]:
+def _checked_against_ledgers(plan: PrivacyPlan, folder: Path) -> list[list[Event]]:
     """Each client's planned charges, or its ledger's where a retry or a plug-in spent more."""
-    plan, events = trained.plan, list(trained.events)
-    for client, planned in enumerate(trained.events):
+    events = plan.events()
+    for client, planned in enumerate(events):
         if (path := ledger_path(folder, client)).exists():
             charged = merge(
                 Ledger(path, plan.clients[client].epsilon, plan.delta, plan.unit).events()

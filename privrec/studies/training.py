@@ -9,7 +9,9 @@ from privrec.core.settings import Settings
 from privrec.engines import open_grid
 from privrec.engines.base import server_context
 from privrec.engines.placement import parse_pins
+from privrec.models.contract import Model
 from privrec.models.registry import model_class, model_options
+from privrec.privacy.plan import PrivacyPlan
 from privrec.runs.federation import Federation
 from privrec.server.app import Progress, Trained, coordinate, server_app
 from privrec.strategies.planning import plan_run
@@ -32,12 +34,11 @@ def check_settings(settings: Settings) -> None:
     load_strategy(settings)
 
 
-def check_plan(federation: Federation) -> None:
-    """Raise any `InputError` that planning would, before an engine starts or a folder is made."""
+def plan_of(federation: Federation) -> tuple[Model, PrivacyPlan]:
+    """The model and the plan that the server will arrive at, without starting an engine."""
     settings, dataset = federation.settings, federation.dataset
-    parse_pins(settings.gpus, len(federation.shards))
     strategy = load_strategy(settings)
-    plan_run(
+    return plan_run(
         settings,
         dataset.catalogue,
         dataset.rating_scale,
@@ -45,6 +46,12 @@ def check_plan(federation: Federation) -> None:
         strategy.sampler,
         strategy.weighting,
     )
+
+
+def check_plan(federation: Federation) -> None:
+    """Raise any `InputError` that training would, before an engine starts or a folder is made."""
+    parse_pins(federation.settings.gpus, len(federation.shards))
+    plan_of(federation)
 
 
 def train_on(grid: Grid, federation: Federation, progress: Progress | None = None) -> Trained:

@@ -185,10 +185,10 @@ def test_with_a_fixed_multiplier_a_client_refuses_less_noise():
 def test_the_reported_events_are_those_in_each_clients_ledger(privacy, tmp_path):
     job = federation(model=COUNTS, privacy=privacy, budgets="1,2,3,4", fraction=0.5, rounds=5)
     trained, _ = train(job, tmp_path)
-    for client, events in enumerate(trained.events):
+    for client, events in enumerate(trained.plan.events()):
         ledger = Ledger(tmp_path / f"client-{client}.jsonl", client + 1, 1e-5, "user")
         assert merge(ledger.events()) == events
-    assert sum(event.count for events in trained.events for event in events) == 10
+    assert sum(event.count for events in trained.plan.events() for event in events) == 10
 
 
 def test_a_seed_repeats_noise_only_for_the_same_settings_and_data():

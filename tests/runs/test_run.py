@@ -67,6 +67,11 @@ def test_rating_errors_follow_from_the_release(run):
     errors = errors - split.test.ratings
     assert finished.metrics["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)))
     assert finished.metrics["mae"] == pytest.approx(np.mean(np.abs(errors)))
+    table = pd.read_parquet(finished.folder / "private" / "split.parquet")
+    means = table.query("part == 'train'").groupby("user_id").rating.mean()
+    tested = table.query("part == 'test'")
+    baseline = np.sqrt(np.mean((tested.rating - tested.user_id.map(means)) ** 2))
+    assert finished.metrics["rmse_of_user_mean"] == pytest.approx(baseline)
 
 
 @pytest.mark.parametrize("model", [*BUILT_IN, "co_occurrence:CoOccurrence"])

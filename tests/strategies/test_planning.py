@@ -9,7 +9,7 @@ from privrec.runs.evaluation import evaluate
 
 
 def spent(trained):
-    return [epsilon_spent(events, 1e-5) for events in trained.events]
+    return [epsilon_spent(events, 1e-5) for events in trained.plan.events()]
 
 
 @pytest.mark.parametrize("noise", ["gaussian", "laplace"])
@@ -26,7 +26,9 @@ def test_with_fixed_noise_a_client_stops_at_its_budget():
     job = federation(model=COUNTS, privacy="client", budgets="1,2,4", noise_multiplier=6, rounds=12)
     trained, _ = train(job)
     # One release at ε = 1, 2 and 4 needs 3.73, 1.99 and 1.08, so they pay for (6 / that)² rounds.
-    assert [[(e.noise_multiplier, e.count) for e in events] for events in trained.events] == [
+    assert [
+        [(e.noise_multiplier, e.count) for e in events] for events in trained.plan.events()
+    ] == [
         [(6, 2)],
         [(6, 9)],
         [(6, 12)],

@@ -110,7 +110,7 @@ def test_the_noise_in_the_sum_covers_every_client(weighting, gone):
     assert measured * np.sqrt(1 - 1 / len(included)) > 0.98 * needed
     assert measured == pytest.approx(needed * np.sqrt(len(included) / 3), rel=0.02)
     assert trained.history[0].noise_std == pytest.approx(measured * scale, rel=0.02)
-    for client, [event] in enumerate(trained.events):
+    for client, [event] in enumerate(trained.plan.events()):
         assert event.noise_multiplier == pytest.approx(needed / (weights[client] * clip_norm))
         assert epsilon_spent([event], 1e-5) <= budgets[client]
 
@@ -142,4 +142,4 @@ def test_with_too_few_survivors_a_round_releases_nothing_and_says_so(masks, capl
     assert [len(record.included) for record in trained.history] == [6, 0]
     assert "released nothing" in caplog.text
     assert exchanges[-1][0].content.get("secure", {}).get("stage") != "unmask"
-    assert all(sum(event.count for event in events) == 2 for events in trained.events)
+    assert all(sum(event.count for event in events) == 2 for events in trained.plan.events())

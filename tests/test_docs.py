@@ -1,0 +1,60 @@
+"""The docs' examples run, and their links and flags exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+import typer.main
+
+import privrec
+from privrec.cli.main import app
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_TOOLS_FLAGS = {"--stream", "--federation-config", "--run-config", "--help", "--ids"}
+
+
+def first_block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
+
+
+def test_the_python_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(first_block("python.md", "python"), {})
+    lines = capsys.readouterr().out.splitlines()
+    assert "ε = 2," in lines[0]
+    assert [line.split()[0] for line in lines[2:]] == ["1", "2", "3", "4", "5"]
+
+
+def test_the_study_example(tmp_path):
+    (tmp_path / "study.toml").write_text(first_block("studies.md", "toml"))
+    [table] = privrec.study(tmp_path / "study.toml", out=tmp_path / "out").tables.values()
+    assert table.count("±") == 4
+
+
+def test_every_public_name_exists_and_is_documented():
+    page = (ROOT / "docs" / "python.md").read_text()
+    for name in privrec.__all__:
+        assert getattr(privrec, name).__name__ == name
+        assert f"`{name}" in page
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def flags(command):
+    own = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+    return own.union(*map(flags, getattr(command, "commands", {}).values()))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags(page):
+    text = page.read_text()
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), anchor
+    named = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text))
+    assert named <= flags(typer.main.get_command(app)) | OTHER_TOOLS_FLAGS
