@@ -59,8 +59,8 @@ class Model(ABC):
 
     #: The fields `rounds`, `epochs`, `dim` and `batch_size`, if present, are set by those flags.
     options_type: ClassVar[type[Options]] = Options
-    #: Whether `contributions` computes on the device that it is given.
-    uses_device: ClassVar[bool] = False
+    #: Whether `contributions` computes on the device that it is given. An instance may turn it off.
+    uses_device: bool = False
 
     def __init__(self, options: Any, context: PublicContext) -> None:
         """Raise `InputError` here if the options and the context do not go together."""

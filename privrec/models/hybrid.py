@@ -12,13 +12,12 @@ from privrec.core.errors import InputError
 from privrec.core.options import Options
 from privrec.datasets.types import Histories
 from privrec.models.contract import Model, PublicContext, Scorer, ServerRate
-from privrec.models.registry import build_model, model_class
+from privrec.models.registry import SHARED_OPTIONS, build_model, model_class
 from privrec.models.standard_scores import standardised
 from privrec.privacy.blocks import Contributions
 from privrec.privacy.queries import Aggregate, Query, Tensors
 
 _Value = TypeVar("_Value")
-_FORWARDED = ("rounds", "epochs", "dim", "batch_size")
 
 
 class HybridOptions(Options):
@@ -61,6 +60,7 @@ class Hybrid(Model):
 
     options_type = HybridOptions
     options: HybridOptions
+    uses_device = True  # until its parts are known
 
     def __init__(self, options: HybridOptions, context: PublicContext) -> None:
         super().__init__(options, context)
@@ -68,7 +68,7 @@ class Hybrid(Model):
             (options.first, self._options_for(options.first, options.first_options)),
             (options.second, self._options_for(options.second, options.second_options)),
         ]
-        for name in _FORWARDED:
+        for name in SHARED_OPTIONS:
             if getattr(options, name) is not None and not any(name in own for _, own in chosen):
                 raise InputError(
                     f"neither {options.first} nor {options.second} has the option {name!r}; "
@@ -86,7 +86,7 @@ class Hybrid(Model):
                 ("first.", "second."), chosen, shares, strict=True
             )
         ]
-        self.uses_device = any(part.model.uses_device for part in self._parts)  # type: ignore[misc]
+        self.uses_device = any(part.model.uses_device for part in self._parts)
         self._schedule: list[Query] = []
         self._origins: dict[str, tuple[_Part, Query]] = {}
         for part in self._parts:
@@ -100,7 +100,7 @@ class Hybrid(Model):
 
     def _options_for(self, model: str, own: Mapping[str, Any]) -> dict[str, Any]:
         known = model_class(model).options_type.model_fields
-        given = self.options.model_dump(include=set(_FORWARDED), exclude_none=True)
+        given = self.options.model_dump(include=set(SHARED_OPTIONS), exclude_none=True)
         return {**{name: value for name, value in given.items() if name in known}, **own}
 
     def describe(self) -> str:

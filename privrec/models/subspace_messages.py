@@ -52,6 +52,10 @@ def interaction_messages(histories: Histories, weights: np.ndarray, probe: np.nd
     Removing an item is the same pair read backwards. An empty history has W = 0 and the message
     0, so a user with one interaction going to none is the case in which only row i changes.
     """
+    # The server sent these, so the proof's premises are enforced here and not trusted.
+    weights = np.clip(np.nan_to_num(np.asarray(weights, dtype=np.float64)), -1, 1)
+    probe = np.clip(np.nan_to_num(np.asarray(probe, dtype=np.float64)), -1, 1)
+    probe /= np.maximum(np.linalg.norm(probe, axis=1, keepdims=True), 1)
     coordinates = histories.matrix @ probe
     radius = _COORDINATE_RADIUS * np.sqrt(histories.matrix @ weights**2 + _LENGTH_PADDING)
     coordinates /= np.maximum(np.linalg.norm(coordinates, axis=1), radius)[:, None]

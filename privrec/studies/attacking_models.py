@@ -1,18 +1,12 @@
 """The models of a membership game, trained through the real clients and server."""
 
-import hashlib
-import inspect
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from importlib.metadata import version
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from flwr.app import Message
 
-import privrec
 from privrec.attacks.game import Game
 from privrec.attacks.references import Observation
 from privrec.attacks.score_statistics import score_statistics
@@ -20,14 +14,12 @@ from privrec.attacks.update_statistics import CuriousServer
 from privrec.core.seeds import public_rng
 from privrec.engines.base import FIRST_NODE_ID, DirectGrid
 from privrec.engines.local import LocalGrid
-from privrec.models.registry import model_class
 from privrec.privacy.accounting import Event, epsilon_spent
 from privrec.runs.evaluation import evaluate
 from privrec.runs.federation import Federation
 from privrec.server.app import Trained
-from privrec.strategies.planning import plan_run
-from privrec.strategies.recommender import load_strategy
-from privrec.studies.training import host_of, train_on, train_unsaved
+from privrec.studies.fingerprints import array_digest, dataset_digest, run_key
+from privrec.studies.training import host_of, plan_of, train_on, train_unsaved
 
 View = Literal["model", "server"]
 
@@ -74,48 +66,16 @@ class GameModels:
 
     def planned_events(self) -> list[Event]:
         """What the worst-off client of any of these models is charged, if every round is run."""
-        federation = self.federation(0)
-        settings, dataset = federation.settings, federation.dataset
-        strategy = load_strategy(settings)
-        plan = plan_run(
-            settings,
-            dataset.catalogue,
-            dataset.rating_scale,
-            federation.profiles,
-            strategy.sampler,
-            strategy.weighting,
-        )[1]
-        charges = (
-            [r.terms[client].event(r.query, plan.unit) for r in plan.rounds if client in r.terms]
-            for client in range(len(plan.clients))
-        )
-        return max(charges, key=lambda events: epsilon_spent(events, plan.delta))
+        plan = plan_of(self.federation(0))[1]
+        return max(plan.events(), key=lambda events: epsilon_spent(events, plan.delta))
 
     def fingerprint(self) -> str:
-        """A hash of all that the observations depend on: settings, data, code and libraries."""
-        run, game, catalogue = self.run, self.game, self.run.dataset.catalogue
-        described = [
-            run.settings.model_dump(mode="json"),
-            [game.question, self.view, run.budgets, run.dataset.rating_scale, catalogue.item_ids],
-            [[len(shard) for shard in run.shards], version("numpy"), version("scipy")],
-        ]
-        digest = hashlib.sha256(json.dumps(described).encode())
-        matrices = (game.histories.matrix, catalogue.categories, catalogue.tags)
-        arrays = [part for m in matrices for part in (m.indptr, m.indices)]
-        arrays += [game.histories.ratings, catalogue.numbers, run.split.part, *game.pools]
-        for array in arrays:
-            digest.update(b"" if array is None else np.asarray(array, np.float64).tobytes())
-        for path in self._source_files():
-            digest.update(path.read_bytes())
-        return digest.hexdigest()
-
-    def _source_files(self) -> list[Path]:
-        strategy = load_strategy(self.run.settings)
-        plugged = map(type, (strategy, strategy.sampler, strategy.weighting))
-        classes = (model_class(self.run.settings.model), *plugged)
-        modules = {inspect.getmodule(base) for each in classes for base in each.__mro__}
-        files = {Path(name) for module in modules if (name := getattr(module, "__file__", None))}
-        return sorted(files | set(Path(privrec.__file__).parent.rglob("*.py")))
+        """A hash of all that the observations depend on."""
+        run, game = self.run, self.game
+        layout = [array_digest(run.split.part, *game.pools), [len(shard) for shard in run.shards]]
+        # The budgets stand for their file, which may be gone by now.
+        extra = [game.question, self.view, run.budgets, layout]
+        return run_key(run.settings.replace(budgets=None), dataset_digest(run.dataset), extra)
 
 
 class _OverheardGrid(DirectGrid):

@@ -1,21 +1,25 @@
-"""What a finished run of a study depends on: its settings, its data and the code."""
+"""What a cached result depends on: its settings, its data and the code."""
 
 import hashlib
-import importlib.util
 import json
 import re
+import sys
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import privrec
+from privrec.core.errors import InputError
+from privrec.core.plugins import load_class
 from privrec.core.settings import Settings
 from privrec.datasets.types import Dataset
 from privrec.privacy.budgets import read_budgets
 
-_PLUG_IN = re.compile(r'"([A-Za-z_][\w.]*):[A-Za-z_]\w*"')
+_PLUG_IN = re.compile(r'"([A-Za-z_][\w.]*:[A-Za-z_]\w*)"')
+_LIBRARIES = ("numpy", "scipy", "torch", "randomgen")
 
 
 def run_key(settings: Settings, data_digest: str, extra: Any) -> str:
@@ -24,7 +28,7 @@ def run_key(settings: Settings, data_digest: str, extra: Any) -> str:
     if settings.budgets is not None:
         values["budgets"] = read_budgets(settings.budgets)
     described = json.dumps([values, data_digest, extra], sort_keys=True)
-    plug_ins = [_module_digest(module) for module in _PLUG_IN.findall(described)]
+    plug_ins = map(_plug_in_digest, _PLUG_IN.findall(described))
     return _digest(described, _package_digest(), *plug_ins)[:24]
 
 
@@ -35,25 +39,28 @@ def dataset_digest(dataset: Dataset) -> str:
     for matrix in (catalogue.categories, catalogue.tags):
         arrays += [matrix.indptr, matrix.indices, matrix.data]
     texts = json.dumps([dataset.user_ids, catalogue.item_ids, dataset.client_names])
-    scale = repr(dataset.rating_scale)
-    return _digest(texts, scale, *(b"" if a is None else np.asarray(a).tobytes() for a in arrays))
+    return _digest(texts, repr(dataset.rating_scale), array_digest(*arrays))
+
+
+def array_digest(*arrays: np.ndarray | None) -> str:
+    return _digest(*(b"" if a is None else np.asarray(a, np.float64).tobytes() for a in arrays))
 
 
 @cache
 def _package_digest() -> str:
-    return _digest(*(p.read_bytes() for p in sorted(Path(privrec.__file__).parent.rglob("*.py"))))
+    sources = sorted(Path(privrec.__file__).parent.rglob("*.py"))
+    return _digest(*map(version, _LIBRARIES), *(path.read_bytes() for path in sources))
 
 
-def _module_digest(name: str) -> str:
+def _plug_in_digest(name: str) -> str:
+    """The module that is named, and those of the class's bases."""
     try:
-        spec = importlib.util.find_spec(name)
-    except (ImportError, ValueError):  # a value that only looks like module:Class
+        bases = load_class(name, object, {}, "").__mro__
+    except InputError:  # a value that only looks like module:Class
         return ""
-    return (
-        _digest(Path(spec.origin).read_bytes())
-        if spec and spec.has_location and spec.origin
-        else ""
-    )
+    modules = {name.partition(":")[0], *(base.__module__ for base in bases)}
+    files = (getattr(sys.modules.get(module), "__file__", None) for module in sorted(modules))
+    return _digest(*(Path(file).read_bytes() for file in files if file))
 
 
 def _digest(*parts: str | bytes) -> str:

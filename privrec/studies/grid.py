@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from privrec.attacks.trials import FEWEST_MODELS
 from privrec.core.errors import InputError
 from privrec.core.options import Options
 from privrec.core.settings import Settings, merge_values, read_toml
@@ -23,7 +24,7 @@ class _Section(Options):
 class AttackSpec(_Section):
     unit: Literal["user", "interaction"] = "user"
     #: How many models are trained for each cell, to take turns as target and references.
-    models: int = Field(8, ge=4)
+    models: int = Field(8, ge=FEWEST_MODELS, multiple_of=2)
 
 
 class TableSpec(_Section):

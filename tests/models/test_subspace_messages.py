@@ -62,6 +62,18 @@ def test_the_bound_holds_for_every_pair_of_neighbours_in_a_small_catalogue():
             assert moved.max() <= INTERACTION_BOUND
 
 
+@pytest.mark.parametrize("poison", [1e3, -1e300, np.nan, np.inf])
+def test_the_bound_holds_whatever_state_the_server_sends(poison):
+    rng = np.random.default_rng(0)
+    weights, probe = 50 * rng.normal(size=7), 50 * rng.normal(size=(7, 2))
+    weights[1] = probe[2] = poison
+    rows = [[history >> bit & 1 for bit in range(7)] for history in range(128)]
+    sent = each_message(interaction_messages(histories_of(rows), weights, probe))
+    for bit in range(7):
+        moved = np.linalg.norm(sent - sent[np.arange(128) ^ (1 << bit)], axis=(1, 2))
+        assert moved.max() <= INTERACTION_BOUND
+
+
 def test_the_bound_holds_and_is_nearly_reached_by_an_adversary():
     """Held items pull the coordinates to the edge of the ball, and the new one pulls them back."""
     largest = 0.0
