@@ -8,7 +8,8 @@ import numpy as np
 
 from privrec.core.messages import RoundConfig
 from privrec.core.settings import Settings
-from privrec.datasets.types import Catalogue, Histories
+from privrec.datasets import stored_catalogue
+from privrec.datasets.types import ABSENT, Catalogue, Histories
 from privrec.models.contract import Model, PublicContext
 from privrec.models.registry import build_model, model_options
 from privrec.privacy.queries import Query
@@ -30,7 +31,7 @@ class Job:
     queries: Mapping[str, Query]
     #: The columns of a privately chosen catalogue, or None for all.
     item_index: np.ndarray | None
-    #: The queries that the model has answered for a made-up user.
+    #: The queries that the model has answered for made-up users.
     rehearsed: set[str] = field(default_factory=set)
 
 
@@ -47,17 +48,20 @@ class Host:
         self._job: tuple[object, Job] | None = None
 
     def job(self, config: RoundConfig) -> Job:
-        key = (config.users, config.noise, config.item_ids)
+        key = (config.users, config.noise, config.catalogue)
         if self._job is None or self._job[0] != key:
             self._job = key, self._build_job(config)
         return self._job[1]
 
     def _build_job(self, config: RoundConfig) -> Job:
         settings, catalogue, item_index = self.settings, self.catalogue, None
-        if config.item_ids is not None:
+        if bool(config.catalogue) != bool(settings.private_items):
+            raise ValueError("the server names the catalogue under --private-items, and only then")
+        if config.catalogue:
+            # The client's own list of items is private, so nothing but columns may come from it.
             position = {item_id: index for index, item_id in enumerate(catalogue.item_ids)}
-            item_index = np.array([position[item_id] for item_id in config.item_ids])
-            catalogue = catalogue.take(item_index)
+            catalogue = stored_catalogue.from_bytes(config.catalogue)
+            item_index = np.array([position.get(item_id, ABSENT) for item_id in catalogue.item_ids])
         context = PublicContext(
             catalogue, config.users, config.noise, settings.unit, self.rating_scale
         )

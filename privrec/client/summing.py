@@ -12,7 +12,7 @@ from privrec.privacy.clipping import clip_whole, sum_users
 from privrec.privacy.queries import Query, Tensors
 
 logger = logging.getLogger(__name__)
-_REHEARSAL_ITEMS = 3
+_REHEARSAL_LENGTHS = (0, 1, 3, 200)
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,15 @@ class Summer:
         return clip_whole(query, whole) if clip else whole
 
     def rehearse(self) -> None:
-        """Try a made-up user, so that a broken model or state fails openly, on public values."""
+        """Try made-up users, so that a broken model or state fails openly, on public values."""
         context = self.model.context
-        items = np.arange(min(_REHEARSAL_ITEMS, len(context.catalogue)))
+        lengths = np.minimum(_REHEARSAL_LENGTHS, len(context.catalogue))
+        users, items = np.nonzero(np.arange(lengths.max()) < lengths[:, None])
         scale = context.rating_scale
-        ratings = None if scale is None else np.full(len(items), scale[1])
-        made_up = Histories.from_pairs(0 * items, items, (1, len(context.catalogue)), ratings)
+        ratings = None if scale is None else np.resize(scale, len(items))
+        made_up = Histories.from_pairs(
+            users, items, (len(lengths), len(context.catalogue)), ratings
+        )
         self.sum(made_up, clip=True)
 
     def bounded_sum(self, histories: Histories) -> np.ndarray:

@@ -95,6 +95,11 @@ class ReadSettings(Options):
     def _accept_column_numbers(cls, value: object) -> object:
         return str(value) if type(value) is int else value
 
+    @field_validator("rating_scale", mode="before")
+    @classmethod
+    def _accept_a_pair(cls, value: object) -> object:
+        return ",".join(map(str, value)) if isinstance(value, tuple | list) else value
+
     @field_validator("rating_scale")
     @classmethod
     def _check_scale(cls, scale: str | None) -> str | None:
@@ -145,9 +150,11 @@ class DataSettings(ReadSettings):
     )
 
     @model_validator(mode="after")
-    def _check_combinations(self) -> Self:
+    def _check_split_and_shards(self) -> Self:
         if self.valid_share + self.test_share >= 1:
             raise ValueError("--valid-share and --test-share leave nothing to train on: lower them")
+        if self.test_data is not None and self.split not in ("auto", "given"):
+            raise ValueError(f"--split {self.split} would train on --test-data: leave one out")
         if self.client_column is not None and self.sharding != "even":
             raise ValueError("--client-column already assigns the users: leave out --sharding")
         return self

@@ -42,24 +42,25 @@ class RoundConfig:
     users: int
     noise: float
     #: The catalogue, where it was chosen privately.
-    item_ids: tuple[str, ...] | None = None
+    catalogue: bytes = b""
     #: In a secure round: its clients, and the bound of the fixed-point encoding.
     clients: tuple[int, ...] = ()
     bound: float = 0.0
 
     def to_record(self) -> ConfigRecord:
-        return ConfigRecord({"server-round": self.server_round, "round": json.dumps(asdict(self))})
+        fields = asdict(self)
+        plain = {"server-round": self.server_round, "catalogue": fields.pop("catalogue")}
+        return ConfigRecord({**plain, "round": json.dumps(fields)})
 
     @staticmethod
     def from_record(record: Mapping[str, Any]) -> "RoundConfig":
-        return _parse_round(record["round"])
+        return _parse_round(record["round"], record["catalogue"])
 
 
 @lru_cache(maxsize=1)  # a process serves many clients in the same round
-def _parse_round(text: str) -> RoundConfig:
+def _parse_round(text: str, catalogue: bytes) -> RoundConfig:
     fields: dict[str, Any] = json.loads(text)
-    fields.update({name: tuple(v) for name, v in fields.items() if isinstance(v, list)})
-    return RoundConfig(**fields)
+    return RoundConfig(clients=tuple(fields.pop("clients")), catalogue=catalogue, **fields)
 
 
 def to_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:

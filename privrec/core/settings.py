@@ -134,7 +134,7 @@ class Settings(
     """All that defines a run."""
 
     @model_validator(mode="after")
-    def _check_combinations(self) -> Self:
+    def _check_privacy_and_engine(self) -> Self:
         budgets = [
             n for n in ("epsilon", "budgets", "total_epsilon") if getattr(self, n) is not None
         ]

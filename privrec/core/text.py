@@ -1,5 +1,6 @@
 """Showing text and numbers safely."""
 
+import unicodedata
 from decimal import ROUND_CEILING, Context, Decimal
 
 
@@ -11,3 +12,12 @@ def printable(text: str) -> str:
 def round_up(value: float) -> str:
     """Four digits, never below the real value: an ε or a noise level must not be understated."""
     return f"{float(Context(4, ROUND_CEILING).plus(Decimal(repr(float(value))))):g}"
+
+
+def as_id(typed: object) -> str:
+    """An id as the readers store it: trimmed, with its accents composed."""
+    return unicodedata.normalize("NFC", str(typed).strip())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 _NOT_ABOUT_FILES = {"data", "min_rating", "min_count"}
 
 
-def load_dataset(settings: ReadSettings) -> Dataset:
+def load_dataset(settings: ReadSettings | str | os.PathLike[str]) -> Dataset:
     """Read and filter what `settings.data` names: a path, a published set or "synthetic"."""
+    if not isinstance(settings, ReadSettings):
+        settings = ReadSettings(data=settings)
     if settings.data == "synthetic":
         for name, field in ReadSettings.model_fields.items():
             if name not in _NOT_ABOUT_FILES and getattr(settings, name) != field.default:

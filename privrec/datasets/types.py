@@ -9,6 +9,8 @@ from scipy import sparse
 #: The parts of a split. A part's code is its position here.
 PART_NAMES = ("train", "valid", "test")
 TRAIN, VALID, TEST = range(3)
+#: The index of an item that the histories have no column for.
+ABSENT = -1
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,11 @@ class Histories:
         return type(self)(rows, self.ratings[np.arange(rows.nnz) + shift])
 
     def take_items(self, item_index: np.ndarray) -> Self:
-        """These items alone, in this order."""
+        """These items alone, in this order. `ABSENT` gives an empty column."""
         matrix = self.matrix
         positions = np.arange(1, matrix.nnz + 1)
-        index = sparse.csr_array((positions, matrix.indices, matrix.indptr), shape=matrix.shape)
+        one_wider = (matrix.shape[0], matrix.shape[1] + 1)
+        index = sparse.csr_array((positions, matrix.indices, matrix.indptr), shape=one_wider)
         return self._from_positions(index[:, item_index], self.ratings)
 
     @classmethod

@@ -24,10 +24,17 @@ def read_budgets(text: str) -> list[float] | dict[str, float]:
         raise InputError(
             f"--budgets {text!r} is neither a list such as 1,4,8 nor a readable UTF-8 file"
         ) from None
-    rows = [(n, _fields(line)) for n, line in enumerate(lines, 1) if line.strip(" \t,;")]
-    rows = [(number, fields) for number, fields in rows if not fields[0].startswith("#")]
-    if rows and _number(rows[0][1][-1]) is None:
-        rows = rows[1:]  # a header
+    kept = [(n, line.strip()) for n, line in enumerate(lines, 1) if line.strip(" \t,;")]
+    kept = [(number, line) for number, line in kept if not line.startswith("#")]
+    if kept and not re.search(r"\d|nan|inf", kept[0][1]):  # a header
+        if len(_fields(kept.pop(0)[1])) == 1:
+            kept = [(number, line.replace(",", ".")) for number, line in kept]
+    elif kept and all(re.fullmatch(r"\d+,\d+", line) for _, line in kept):
+        raise InputError(
+            f"{text}, line {kept[0][0]}: {kept[0][1]!r} could be a client and its ε, or an ε with "
+            "a decimal comma. Put the header `client,epsilon` or `epsilon` above it"
+        )
+    rows = [(number, _fields(line)) for number, line in kept]
     if not rows or {len(fields) for _, fields in rows} not in ({1}, {2}):
         raise InputError(f"--budgets {text}: every line must be `ε`, or every line `client,ε`")
     values = [_budget(fields[-1], f"{text}, line {number}") for number, fields in rows]
@@ -57,6 +64,11 @@ def client_budgets(
         return [settings.epsilon or default] * count
     budgets = read_budgets(settings.budgets)
     if isinstance(budgets, list):
+        if len(set(budgets)) > 1 and list(names) != [str(index) for index in range(count)]:
+            raise InputError(
+                "the clients have names, and --budgets does not say whose each budget is: give a "
+                f"file with a line for each, such as `{names[0]},{budgets[0]:g}`"
+            )
         if count % len(budgets):
             raise InputError(
                 f"--budgets has {len(budgets)} values for {count} clients: give one for each "

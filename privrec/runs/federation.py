@@ -39,7 +39,11 @@ class Federation:
 
 def settings_for(settings: Settings | None, dataset: Dataset | None) -> Settings:
     """A caller's settings. Beside a `dataset`, any about reading is refused, not ignored."""
-    settings = settings or Settings()
+    settings = Settings() if settings is None else settings
+    if not isinstance(settings, Settings):
+        raise InputError("give the settings as privrec.Settings(epsilon=1, ...)")
+    if not isinstance(dataset, Dataset | None):
+        raise InputError("make the dataset with privrec.from_frame or privrec.load_dataset")
     if dataset is None:
         return settings
     for name, field in ReadSettings.model_fields.items():

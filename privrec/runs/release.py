@@ -13,6 +13,8 @@ from scipy import sparse
 
 from privrec.core.errors import InputError
 from privrec.core.files import damaged, read_json, write_atomically, write_json
+from privrec.core.text import as_id
+from privrec.datasets import stored_catalogue
 from privrec.datasets.types import Catalogue, Histories
 from privrec.metrics.ranking import NO_ITEM, top_k
 from privrec.models.contract import Model, PublicContext, Scorer
@@ -22,7 +24,6 @@ from privrec.runs.evaluation import checked_scores
 
 RELEASE_FORMAT = 1
 _STATE = "state/"
-_TEXTS = ("item_ids", "titles", "category_names", "tag_names", "number_names")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ class Release:
 
     def recommend(self, liked: Iterable[str], k: int = 10) -> list[Recommendation]:
         """The best k other items for someone who liked these, as if with the highest rating."""
-        item_ids = list(dict.fromkeys([liked] if isinstance(liked, str) else map(str, liked)))
+        item_ids = list(
+            dict.fromkeys(map(as_id, [liked] if isinstance(liked, str | int) else liked))
+        )
         if unknown := [item_id for item_id in item_ids if item_id not in self.item_positions]:
             raise InputError(
                 f"the release has no item {', '.join(map(repr, unknown))}: give ids as they are in "
@@ -81,12 +84,9 @@ class Release:
         ]
 
     def save(self, folder: Path) -> None:
-        context, catalogue = self.model.context, self.catalogue
-        tensors = {_STATE + name: tensor for name, tensor in self.state.items()}
-        tensors["numbers"] = catalogue.numbers
-        for name, matrix in (("categories", catalogue.categories), ("tags", catalogue.tags)):
-            for part in ("data", "indices", "indptr"):
-                tensors[f"{name}/{part}"] = getattr(matrix, part)
+        context = self.model.context
+        texts, tensors = stored_catalogue.to_parts(self.catalogue)
+        tensors |= {_STATE + name: tensor for name, tensor in self.state.items()}
         contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
         description = {
             "model": self.model_name,
@@ -95,7 +95,7 @@ class Release:
             "noise": context.noise,
             "unit": context.unit,
             "rating_scale": context.rating_scale,
-            "catalogue": {name: getattr(catalogue, name) for name in _TEXTS},
+            "catalogue": texts,
         }
         folder.mkdir(exist_ok=True)
         # The statement goes first, so that a model is never there without it.
@@ -123,7 +123,7 @@ def load_release(folder: str | Path) -> Release:
     try:
         name, options, scale = (description[key] for key in ("model", "options", "rating_scale"))
         context = PublicContext(
-            _catalogue(description["catalogue"], tensors),
+            stored_catalogue.from_parts(description["catalogue"], tensors),
             description["users"],
             description["noise"],
             description["unit"],
@@ -133,18 +133,3 @@ def load_release(folder: str | Path) -> Release:
         raise damaged(folder / "model.json", repr(error)) from None
     state = {key.removeprefix(_STATE): t for key, t in tensors.items() if key.startswith(_STATE)}
     return Release(name, build_model(name, options, context), state, privacy)
-
-
-def _catalogue(texts: dict[str, Any], tensors: Tensors) -> Catalogue:
-    def matrix(name: str, columns: str) -> sparse.csr_array:
-        parts = tuple(tensors[f"{name}/{part}"] for part in ("data", "indices", "indptr"))
-        built = sparse.csr_array(parts, shape=(len(texts["item_ids"]), len(texts[columns])))
-        built.check_format(full_check=True)
-        return built
-
-    return Catalogue(
-        categories=matrix("categories", "category_names"),
-        tags=matrix("tags", "tag_names"),
-        numbers=tensors["numbers"],
-        **{name: tuple(texts[name]) for name in _TEXTS},
-    )

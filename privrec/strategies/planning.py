@@ -87,6 +87,12 @@ def make_plan(
         factors = dict(zip(by_client, (weights / weights.max()).tolist(), strict=True))
         rounds.append(plan_round(settings, query, factors, by_client))
     selections = tuple(selection_event(settings, c) for c in clients if settings.private_items)
+    for client, selection in zip(clients, selections, strict=False):
+        if not fits_budget([selection], client.epsilon, settings.delta):
+            raise InputError(
+                f"a budget of {client.epsilon:g} cannot pay for --private-items at this "
+                "--noise-multiplier: raise the multiplier or the budget"
+            )
     return PrivacyPlan(
         settings.privacy, settings.unit, settings.delta, tuple(clients), tuple(rounds), selections
     )
@@ -128,8 +134,8 @@ def _draw_rounds(
         )
         if len(able) == 0 and not (position and query.may_be_skipped):
             raise InputError(
-                f"at --noise-multiplier {fixed:g} no client's budget pays for the release "
-                f"{query.name!r}: raise the multiplier or the budget"
+                f"at --noise-multiplier {fixed:g} no client's budget pays for round "
+                f"{position + 1}: raise the multiplier or the budget"
             )
         rng = public_rng(settings.seed_of_public_choices, "sampling", position + 1)
         chosen = able[draw_clients(sampler, epsilons[able], count, rng)]
@@ -154,7 +160,8 @@ def _check_schedule(settings: Settings, queries: Sequence[Query], clients: int) 
         Allowance.for_round(settings, clients_per_round(settings.fraction, clients))
     if "laplace" in kinds and (len(kinds) > 1 or settings.private_items):
         raise InputError(
-            f"{model}: Laplace noise cannot be mixed with other releases; use Gaussian"
+            f"{model}: Laplace noise cannot be mixed with Gaussian releases, such as that of "
+            "--private-items. Use Gaussian noise throughout"
         )
     if settings.unit == "interaction" and any(q.interaction_bound is None for q in queries):
         raise InputError(

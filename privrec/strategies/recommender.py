@@ -15,6 +15,7 @@ from privrec.core.errors import RunError
 from privrec.core.messages import RoundConfig, from_record, to_record
 from privrec.core.plugins import load_class
 from privrec.core.settings import Settings
+from privrec.datasets import stored_catalogue
 from privrec.models.contract import Model, ServerRate
 from privrec.privacy.plan import PrivacyPlan
 from privrec.privacy.queries import Aggregate, Query
@@ -98,7 +99,7 @@ class RecommenderStrategy(PrivateFedAvg):
         query = round_.query
         config = RoundConfig(server_round, query.name, context.users, context.noise)
         if self.settings.private_items:
-            config = replace(config, item_ids=context.catalogue.item_ids)
+            config = replace(config, catalogue=stored_catalogue.to_bytes(context.catalogue))
         if self.plan.mechanism == "secure":
             limits = (t.entry_limit(query, self.nodes[c].users) for c, t in round_.terms.items())
             config = replace(config, clients=tuple(round_.weights), bound=math.fsum(limits))

@@ -15,8 +15,9 @@ from privrec.client.devices import Placement
 from privrec.core.errors import InputError
 from privrec.core.settings import Settings, merge_values, parse_assignments
 from privrec.engines.ray_session import keep_ray_local, worker_placement
+from privrec.runs.claiming import claimed
 from privrec.runs.federation import federate
-from privrec.runs.folder import LEDGER, claim
+from privrec.runs.folder import LEDGER
 from privrec.server.app import coordinate, server_app
 from privrec.strategies.nodes import find_nodes
 from privrec.studies.single import finish_run
@@ -48,16 +49,13 @@ def _serve(grid: Grid, context: Context) -> None:
     settings, folder, overwrite = _read_config(context, nodes)
     federation = federate(settings)
     check_plan(federation)
-    claim(folder, overwrite)
-    dataset = federation.dataset
-    trained = coordinate(
-        grid,
-        federation.settings,
-        dataset.catalogue,
-        dataset.rating_scale,
-        lambda done, planned: print(f"round {done} of {planned}", flush=True),
-    )
-    print("\n".join(summarise(finish_run(folder, federation, trained, started))), flush=True)
+    public = (federation.settings, federation.dataset.catalogue, federation.dataset.rating_scale)
+    with claimed(folder, overwrite):
+        trained = coordinate(
+            grid, *public, lambda done, planned: print(f"round {done} of {planned}", flush=True)
+        )
+        finished = finish_run(folder, federation, trained, started)
+    print("\n".join(summarise(finished)), flush=True)
 
 
 @lru_cache(maxsize=1)

@@ -56,7 +56,7 @@ def build_result(
             "per_epoch_s": per_round / (getattr(trained.model.options, "epochs", None) or 1),
         },
         "privacy": privacy_statement(settings, dataset, trained.plan, events),
-        "notes": [*_ignored_flags(settings), *_training_notes(federation, trained)],
+        "notes": [*_ignored_flags(federation), *_training_notes(federation, trained)],
         "clients": clients,
         "rounds": [
             {
@@ -90,7 +90,8 @@ def _clients(federation: Federation, trained: Trained) -> list[dict[str, Any]]:
     return clients
 
 
-def _ignored_flags(settings: Settings) -> list[str]:
+def _ignored_flags(federation: Federation) -> list[str]:
+    settings, has_parts = federation.settings, federation.dataset.part is not None
     known = model_class(settings.model).options_type.model_fields
     reasons = {name: f"--model {settings.model}" for name in SHARED_OPTIONS if name not in known}
     privacy = f"--privacy {settings.privacy}"
@@ -98,10 +99,14 @@ def _ignored_flags(settings: Settings) -> list[str]:
         reasons |= dict.fromkeys(_NEED_PRIVACY, privacy)
     if settings.privacy != "secure":
         reasons |= dict.fromkeys(("dropouts", "colluders"), privacy)
+    if settings.total_epsilon is None:
+        reasons["budget_split"] = "no --total-epsilon"
+    if settings.split in ("last", "given") or (settings.split == "auto" and has_parts):
+        reasons |= dict.fromkeys(("valid_share", "test_share"), "this split")
     return [
         f"{settings.spell(name)} has no effect with {reason}."
         for name, reason in reasons.items()
-        if getattr(settings, name) is not None
+        if getattr(settings, name) != Settings.model_fields[name].default
     ]
 
 
@@ -111,10 +116,10 @@ def _training_notes(federation: Federation, trained: Trained) -> list[str]:
     drawn = {client for round_ in plan.rounds for client in round_.weights}
     idle = [name for client, name in enumerate(federation.client_names) if client not in drawn]
     if idle and plan.rounds:
-        notes.append(
-            f"These clients were never sampled, so their users shaped nothing: {', '.join(idle)}. "
-            "A larger --fraction or --sampler uniform gives them a chance."
-        )
+        fix = "A larger --fraction or --sampler uniform gives them a chance."
+        if settings.fraction == 1:
+            fix = "Their budgets do not pay for one round at this --noise-multiplier."
+        notes.append(f"These clients were never sampled for a round: {', '.join(idle)}. {fix}")
     if failed := [str(record.server_round) for record in history if not record.included]:
         notes.append(f"These rounds released nothing: {', '.join(failed)}.")
     if left_out := sum(len(record.faults) for record in history):

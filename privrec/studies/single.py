@@ -1,6 +1,7 @@
 """One run, from settings to a finished folder."""
 
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from privrec.core.errors import RunError
@@ -11,6 +12,7 @@ from privrec.engines import open_grid
 from privrec.privacy.accounting import Event, epsilon_spent, merge
 from privrec.privacy.ledger import Ledger, ledger_path
 from privrec.privacy.plan import PrivacyPlan
+from privrec.runs.claiming import check_free, claimed, default_folder
 from privrec.runs.evaluation import evaluate
 from privrec.runs.federation import Federation, federate, settings_for
 from privrec.runs.folder import (
@@ -19,9 +21,6 @@ from privrec.runs.folder import (
     RELEASE,
     RESULT,
     Run,
-    check_free,
-    claim,
-    default_folder,
 )
 from privrec.runs.private_files import write_private
 from privrec.runs.release import Release
@@ -50,10 +49,11 @@ def run(
     check_settings(settings)
     federation = federate(settings, dataset)
     check_plan(federation)
-    with open_grid(host_of(federation, folder.absolute() / LEDGER)) as grid:
-        claim(folder, overwrite)
-        trained = train_on(grid, federation, progress)
-    return finish_run(folder, federation, trained, started)
+    with ExitStack() as stack:
+        with open_grid(host_of(federation, folder.absolute() / LEDGER)) as grid:
+            stack.enter_context(claimed(folder, overwrite))  # once the engine has really started
+            trained = train_on(grid, federation, progress)
+        return finish_run(folder, federation, trained, started)
 
 
 def finish_run(folder: Path, federation: Federation, trained: Trained, started: float) -> Run:

@@ -1,6 +1,6 @@
 """A finished run in a few lines of plain text."""
 
-from privrec.core.text import printable
+from privrec.core.text import counted, printable
 from privrec.runs.folder import Run
 
 
@@ -18,11 +18,15 @@ def summarise(run: Run) -> list[str]:
             f"{data['name']}{label}: {data['users']:,} users, {data['items']:,} items, "
             f"{data['interactions']:,} interactions",
         ),
-        *(("Dropped", f"{n:,} rows: {cause}") for cause, n in data["dropped"].items() if n),
+        *(
+            ("Dropped", f"{counted(n, 'row')}: {cause.replace('_', ' ')}")
+            for cause, n in data["dropped"].items()
+            if n
+        ),
         ("Model", f"{result['model']['name']}: {result['model']['description']}"),
         (
             "Training",
-            f"{config['clients']} clients, {len(result['rounds'])} rounds, "
+            f"{counted(config['clients'], 'client')}, {counted(len(result['rounds']), 'round')}, "
             f"{result['timing']['total_s']:.1f} s in all",
         ),
         (

@@ -11,8 +11,9 @@ from scipy import stats
 
 from privrec.client import client as client_module
 from privrec.client.host import Shard
-from privrec.core.messages import BUDGET_REFUSED, TRAIN, from_record
-from privrec.datasets import Histories
+from privrec.core.messages import BUDGET_REFUSED, TRAIN, RoundConfig, from_record
+from privrec.datasets import Catalogue, Histories
+from privrec.datasets.stored_catalogue import to_bytes
 from privrec.engines.base import FIRST_NODE_ID
 from privrec.engines.local import LocalGrid
 from privrec.models.registry import BUILT_IN
@@ -147,6 +148,26 @@ def test_a_client_refuses_a_server_that_asks_for_too_much():
     assert grid.send_and_receive([request])[0].error.code == BUDGET_REFUSED
 
 
+def test_the_server_learns_nothing_from_the_catalogue_that_it_names():
+    settings = {"model": COUNTS, "privacy": "client", "clients": 1, "epsilon": 1e6}
+    job = federation(**settings, private_items=0.1)
+    [(request, _)] = requests(train(job)[1])
+    config, rated = (
+        RoundConfig.from_record(request.content["config"]),
+        job.dataset.catalogue.item_ids[0],
+    )
+
+    def reply(job, *item_ids):
+        catalogue = to_bytes(Catalogue.without_features(item_ids)) if item_ids else b""
+        return ask(job, request, config=replace(config, catalogue=catalogue).to_record())[1]
+
+    holders = job.split.train.matrix[:, [0]].sum()
+    assert update(reply(job, "rated by nobody", rated)) == pytest.approx([0, holders], abs=0.01)
+    assert reply(job, rated, rated).has_error()  # one interaction would count twice
+    assert reply(job).has_error()  # the reply's length would be the number of rated items
+    assert reply(federation(**settings), rated).has_error()
+
+
 def test_a_secure_client_sends_nothing_unmasked():
     request = requests(train(federation(model=COUNTS, masks=False))[1])[0][0]
     assert ask(federation(model=COUNTS, masks=False), request)[1].has_content()
@@ -165,9 +186,9 @@ def test_the_text_of_a_clients_error_stays_with_it(caplog):
 @pytest.mark.parametrize("unit", ["user", "client"])
 def test_a_private_client_does_not_show_that_a_history_made_its_model_raise(unit, caplog):
     settings = {"privacy": "client", "unit": unit, "epsilon": 1e6, "clients": 1}
-    job = federation(model=COUNTS, options={"fail_on": 40}, **settings)
+    job = federation(small_dataset(240, 300), model=COUNTS, options={"fail_on": 240}, **settings)
     [(_, reply)] = requests(train(job)[1])
-    others = job.split.train.take(np.flatnonzero(job.split.train.matrix.toarray()[:, 40] == 0))
+    others = job.split.train.take(np.flatnonzero(job.split.train.matrix.toarray()[:, 240] == 0))
     assert len(others) < len(job.split.train)
     expected = clipped_counts(others) if unit == "user" else 0
     np.testing.assert_allclose(update(reply), expected, atol=0.01)

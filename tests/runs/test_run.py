@@ -148,7 +148,7 @@ def test_without_privacy_no_epsilon_is_claimed(run):
 
 def test_clients_that_were_never_sampled_are_named(run):
     [note] = run(model=COUNTS, rounds=3, budgets="1,80,1,80", fraction=0.5).result["notes"]
-    assert "never sampled, so their users shaped nothing: 0, 2." in note
+    assert "never sampled for a round: 0, 2. A larger --fraction" in note
 
 
 def test_held_out_users_and_held_back_items_never_reach_training(run):
@@ -206,6 +206,36 @@ def test_a_run_is_replaced_only_when_asked_and_only_by_one_that_can_start(tmp_pa
     privrec.run(Settings(model="random"), out=tmp_path, overwrite=True)
     assert privrec.load_run(tmp_path).result["config"]["model"] == "random"
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_run_that_fails_leaves_the_one_it_would_replace_and_its_own_ledger(tmp_path):
+    first = privrec.run(Settings(model=COUNTS), out=tmp_path)
+    with pytest.raises(RunError, match="too few"):
+        privrec.run(Settings(private_items=0.1, epsilon=0.01), out=tmp_path, overwrite=True)
+    assert privrec.load_run(first).recommend(" 1 ") == first.recommend("1")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["private", "release", "result.json"]
+    [kept] = tmp_path.glob("private/failed-*/client-0.jsonl")
+    assert "item_selection" in kept.read_text()
+
+
+def test_a_run_that_is_being_written_is_not_overwritten(tmp_path):
+    def intrude(done, total):
+        with pytest.raises(InputError, match="another run is writing"):
+            privrec.run(Settings(model="random"), out=tmp_path, overwrite=True)
+
+    assert privrec.run(Settings(model=COUNTS), out=tmp_path, progress=intrude).result["rounds"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fix"),
+    [
+        ({"settings": {"epsilon": 1}}, "privrec.Settings"),
+        ({"dataset": pd.DataFrame()}, "from_frame"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_names_the_right_call(arguments, fix):
+    with pytest.raises(InputError, match=fix):
+        privrec.run(**arguments)
 
 
 def test_someone_elses_folder_is_never_cleared(tmp_path):

@@ -57,7 +57,7 @@ class Rehearsal:
         ]
         # A client clips to the schedule that it builds itself, so take the queries from there.
         real = subject.model.context
-        own = Host(settings, real.catalogue, real.rating_scale, {}, None)
+        own = Host(settings.replace(private_items=0), real.catalogue, real.rating_scale, {}, None)
         queries = own.job(RoundConfig(0, "", real.users, real.noise)).queries
         self._queries = [queries[round_.query.name] for round_ in self.rounds]
         self._clients: dict[int, _Witness] = {}
