@@ -3,6 +3,7 @@
 from typing import Literal
 
 import numpy as np
+from scipy.special import expit
 
 from privrec.core.errors import InputError
 from privrec.datasets.types import Histories
@@ -18,6 +19,8 @@ _PRIOR_HISTORY = 4
 _TASTE_WEIGHT = 0.35
 _CATEGORY_LIKENESS = 0.5
 _TAG_LIKENESS = 8.0
+#: However unlike the history an item is, it keeps this share of its score.
+_LEAST_FACTOR = 0.1
 
 
 class ContentOptions(PopularityOptions):
@@ -68,11 +71,14 @@ class LiftScorer(Scorer):
 
     The lift is a ridge regression on the dense features. A plain likeness adds what rare
     features say, which the dense ones leave out.
+
+    Features may say nothing about this user. So the lifted chances are averaged with plain
+    popularity, each weighted by how well it predicts the user's own items.
     """
 
     def __init__(self, features: ItemFeatures, popularity: np.ndarray) -> None:
-        popularity = np.maximum(popularity, 0)
-        chance = popularity / max(popularity.sum(), 1e-12)
+        popularity = np.maximum(popularity, 1e-12)
+        chance = popularity / popularity.sum()
         centred = features.dense - chance @ features.dense
         covariance = centred.T @ (chance[:, None] * centred) + _RIDGE * np.eye(centred.shape[1])
         self._inward = centred.astype(np.float32)
@@ -80,11 +86,24 @@ class LiftScorer(Scorer):
         self._features = features.joined(
             categories=_CATEGORY_LIKENESS, tags=_TAG_LIKENESS, numbers=0
         )
+        self._own_lift = np.einsum("ik,ki->i", self._inward, self._outward)
+        self._own_lift += self._features.multiply(self._features).sum(axis=1)
+        self._chance = chance.astype(np.float32)
         self._prior = (popularity**_POPULARITY_POWER).astype(np.float32)
 
     def scores(self, histories: Histories) -> np.ndarray:
         matrix = histories.matrix.astype(np.float32)
         lift = (matrix @ self._inward) @ self._outward
         lift += summed_likeness(matrix, self._features)
-        lift /= (histories.counts + _PRIOR_HISTORY).astype(np.float32)[:, None]
-        return self._prior * (1 + lift)
+        users, items = matrix.nonzero()
+        sizes = (histories.counts + _PRIOR_HISTORY).astype(np.float32)
+        # A held item is judged by the rest of the history, or it would be evidence for itself.
+        left_out = (lift[users, items] - self._own_lift[items]) / (sizes[users] - 1)
+        lift /= sizes[:, None]
+        lift[users, items] = left_out
+        ratios = np.maximum(1 + lift, _LEAST_FACTOR) ** (1 / _POPULARITY_POWER)
+        ratios /= (ratios @ self._chance)[:, None]
+        # Halved, as each pair of held items is counted from both sides.
+        evidence = np.bincount(users, np.log(ratios[users, items]), len(histories)) / 2
+        belief = expit(evidence).astype(np.float32)[:, None]
+        return self._prior * (1 - belief + belief * ratios) ** _POPULARITY_POWER

@@ -10,9 +10,11 @@ from pydantic import Field
 
 from privrec.core.errors import InputError
 from privrec.core.options import Options
+from privrec.core.plugins import load_class
 from privrec.datasets.types import Histories
 from privrec.models.contract import Model, PublicContext, Scorer, ServerRate
-from privrec.models.registry import SHARED_OPTIONS, build_model, model_class
+from privrec.models.item_features import ItemFeatures
+from privrec.models.registry import BUILT_IN, SHARED_OPTIONS, build_model, model_class
 from privrec.models.standard_scores import standardised
 from privrec.privacy.blocks import Contributions
 from privrec.privacy.queries import Aggregate, Query, Tensors
@@ -64,6 +66,8 @@ class Hybrid(Model):
 
     def __init__(self, options: HybridOptions, context: PublicContext) -> None:
         super().__init__(options, context)
+        for place, name in ("first", options.first), ("second", options.second):
+            _check_choice(place, name, context)
         chosen = [
             (options.first, self._options_for(options.first, options.first_options)),
             (options.second, self._options_for(options.second, options.second_options)),
@@ -154,6 +158,17 @@ class Hybrid(Model):
     def scorer(self, state: Tensors) -> Scorer:
         first, second = (part.model.scorer(part.own(state)) for part in self._parts)
         return _MixedScorer(first, second, self.options.alpha)
+
+
+def _check_choice(place: str, name: str, context: PublicContext) -> None:
+    """A part's own errors would point to --model, which is not what chose it."""
+    load_class(name, Model, BUILT_IN, f"options.{place}")  # type: ignore[type-abstract]
+    if name == "content" and not ItemFeatures.exist(context.catalogue):
+        raise InputError(
+            f"the {place} model of hybrid, content, needs item features, and these items have "
+            "none: give an item file with --items, or choose another model with "
+            f"--set options.{place}=NAME"
+        )
 
 
 class _MixedScorer(Scorer):

@@ -25,8 +25,10 @@ from privrec.models.subspace_messages import (
     INTERACTION_BOUND,
     interaction_messages,
     interaction_probe,
+    interaction_radius,
     user_messages,
 )
+from privrec.models.taste_evidence import contrast
 from privrec.models.taste_prior import POPULARITY_OFFSET, TastePrior, item_weights, respread, unit
 from privrec.privacy.blocks import Contributions
 from privrec.privacy.queries import Aggregate, Query, Tensors
@@ -43,8 +45,15 @@ _SMALL_CATALOGUE = 600
 #: the ratio of the strongest taste's energy to the noise's at which that weight halves.
 _CONTENT_HEDGE = (2.0, 4.0)
 _POPULARITY_HEDGE = (4.0, 10.0)
+#: The pull toward popularity when the tastes are no more than chance would give; the `contrast`
+#: at which that pull halves; and how steeply it then falls.
+_MOST_PULL = 32.0
+_HALF_PULL = 1.4
+_PULL_POWER = 6
 _ROUNDS = 4
 _MOST_DIM = 64
+#: Tastes that span most of a small catalogue leave nothing for the mean history to explain.
+_ITEMS_PER_DIM = 3
 _DIM_AT_UNIT_NOISE = 1.4
 _DIM_POWER = 0.64
 # A pair holds a constant's value without noise, and where noise drowns everything.
@@ -90,8 +99,9 @@ class Subspace(Model):
     @cached_property
     def dim(self) -> int:
         affordable = _DIM_AT_UNIT_NOISE * max(noise_ratio(self.context), 1e-9) ** -_DIM_POWER
-        wanted = self.options.dim or int(np.clip(affordable, 2, _MOST_DIM))
-        return min(wanted, max(len(self.context.catalogue) - 1, 1))
+        items = len(self.context.catalogue)
+        wanted = self.options.dim or max(int(min(affordable, _MOST_DIM, items / _ITEMS_PER_DIM)), 2)
+        return min(wanted, max(items - 1, 1))
 
     @cached_property
     def rounds(self) -> int:
@@ -158,7 +168,7 @@ class Subspace(Model):
 
     def update(self, query: Query, state: Tensors, aggregate: Aggregate) -> Tensors:
         if query.name == POPULARITY:
-            return self._start(state, denoised_popularity(aggregate))
+            return self._start(state, aggregate)
         prior = self._prior(state[POPULARITY], state["weights"])
         product = prior.centred(aggregate.total[PRODUCT])
         if np.linalg.norm(product) <= _NEGLIGIBLE * np.linalg.norm(aggregate.total[PRODUCT]):
@@ -173,11 +183,12 @@ class Subspace(Model):
             "spent": spent,
             "average": average,
             "variance": variance,
+            "contrast": np.full(1, self._contrast(state, prior, aggregate)),
             **self._estimate(state, prior, average, float(variance[0])),
         }
 
     def finish(self, state: Tensors) -> Tensors:
-        released = (POPULARITY, "tastes", "taste_error", "signal_to_noise")
+        released = (POPULARITY, "tastes", "taste_error", "signal_to_noise", "contrast")
         return {name: state[name] for name in released if name in state}
 
     def scorer(self, state: Tensors) -> Scorer:
@@ -197,9 +208,12 @@ class Subspace(Model):
             Factors(popularity, tastes, np.ones(tastes.shape[1]), state["taste_error"], confidence),
             lambda: _ProjectionScorer(popularity, self._weights(popularity), tastes),
         )
-        if self.options.scorer == "plain" or clarity >= _NOISELESS:
+        if self.options.scorer == "plain":
             return scorer
-        return _HedgedScorer(scorer, fallback, most / (1 + (clarity / half) ** 2))
+        if clarity < _NOISELESS:
+            scorer = _HedgedScorer(scorer, fallback, most / (1 + (clarity / half) ** 2))
+        pull = _MOST_PULL / (1 + (float(state["contrast"][0]) / _HALF_PULL) ** _PULL_POWER)
+        return _PulledScorer(scorer, popularity, pull)
 
     def _weights(self, popularity: np.ndarray) -> np.ndarray:
         flattening = between_by_blur(self.context, *_FLATTENING)
@@ -208,17 +222,21 @@ class Subspace(Model):
     def _prior(self, popularity: np.ndarray, weights: np.ndarray) -> TastePrior:
         return TastePrior.build(popularity, weights, self._features.dense, _SPREAD_POWER)
 
-    def _start(self, state: Tensors, popularity: np.ndarray) -> Tensors:
+    def _start(self, state: Tensors, aggregate: Aggregate) -> Tensors:
         """The first probe is the prior's own best guess, found from the public random start."""
+        popularity = denoised_popularity(aggregate)
         if self.rounds == 0:
             return {POPULARITY: popularity}
         weights = self._weights(popularity)
+        # Under the unit `interaction`, this is the share of users who hold the best-known item.
+        top_share = max(aggregate.total[POPULARITY].max(), 0) / max(aggregate.users, 1)
         prior, guess = self._prior(popularity, weights), state["probe"]
         for _ in range(3):
             explained = _FEATURE_PRIOR * prior.features @ (prior.features.T @ guess)
             guess = respread(prior.centred(explained + prior.spread[:, None] ** 2 * guess), 0)
         return {
             POPULARITY: popularity,
+            "top_share": np.full(1, top_share),
             "weights": weights,
             "mean": prior.mean,
             "probe": self._probe(guess, prior, weights, popularity),
@@ -257,6 +275,25 @@ class Subspace(Model):
             return interaction_probe(probe, popularity)
         return probe
 
+    def _contrast(self, state: Tensors, prior: TastePrior, aggregate: Aggregate) -> float:
+        """How far this round's product stands out from that of independent items."""
+        weights, product, users = state["weights"], aggregate.total[PRODUCT], aggregate.users
+        probe, variances = state["probe"] / weights[:, None], weights**2 * state[POPULARITY]
+        agreement = float(np.sum(product * probe))
+        if min(agreement, users) <= 0:
+            return 0.0
+        # Messages are scaled, so the variances must be too. The agreement tells by how much.
+        if self.context.unit == "interaction":
+            shares = np.minimum(state["top_share"] * state[POPULARITY], 1)
+            divisor = max(interaction_radius(weights**2 @ shares), agreement / users)
+            total = users * weights**2 @ (shares * (1 - shares)) / divisor
+        else:
+            total = users**2 / agreement
+        if total <= 0:
+            return 0.0
+        variances *= total / variances.sum()
+        return contrast(product, prior.centred(probe), variances, users, aggregate.noise_std)
+
     def _echo(self, state: Tensors, product: np.ndarray, users: int) -> np.ndarray:
         """The part of a product that comes from each item occurring with itself.
 
@@ -288,6 +325,22 @@ class _HedgedScorer(Scorer):
             standardised(self._fallback.scores(histories)),
         )
         return main + self._weight * main.std(axis=1, keepdims=True) * fallback
+
+
+class _PulledScorer(Scorer):
+    """Adds the square of how often a history this long would hold each item by popularity alone.
+
+    Squared, it holds in place the items that a user is likely to take whatever their taste, where
+    a false taste costs most. It hardly moves sparse data, whose tastes are faint yet useful.
+    """
+
+    def __init__(self, main: Scorer, popularity: np.ndarray, pull: float) -> None:
+        self._main = main
+        self._gains = (pull * (popularity / popularity.sum()) ** 2).astype(np.float32)
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        lengths = histories.counts.astype(np.float32)
+        return self._main.scores(histories) + np.outer(lengths**2, self._gains)
 
 
 class _ProjectionScorer(Scorer):

@@ -62,6 +62,11 @@ def interaction_messages(histories: Histories, weights: np.ndarray, probe: np.nd
     return Outer(Vectors(_weighted(histories, weights)), coordinates)
 
 
+def interaction_radius(squared_length: float) -> float:
+    """The least that the coordinates of a weighted history of this size are divided by."""
+    return _COORDINATE_RADIUS * math.sqrt(squared_length + _LENGTH_PADDING)
+
+
 def interaction_probe(probe: np.ndarray, popularity: np.ndarray) -> np.ndarray:
     """The probe with rows of length at most 1, and most of them just that long."""
     lengths = np.linalg.norm(probe, axis=1)

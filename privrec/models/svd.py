@@ -85,7 +85,9 @@ class BiasedSvd(Model):
                 "--model svd predicts ratings, and this data has none: use mf or als instead"
             )
         self.scale = _Scale(*context.rating_scale)
-        self.dim: int = options.dim or round(by_clarity(context, _DIMS))
+        self.dim: int = min(
+            options.dim or round(by_clarity(context, _DIMS)), len(context.catalogue)
+        )
 
     def describe(self) -> str:
         return f"biased SVD on ratings, {self.dim} factors"

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from privrec.core.errors import InputError
-from privrec.datasets import synthetic
+from privrec.datasets import Catalogue, synthetic
 from privrec.models.contract import PublicContext
 from privrec.models.reference_trainer import train_centrally
 from privrec.models.registry import build_model
@@ -61,7 +61,8 @@ def test_flags_reach_the_models_and_their_own_options_win():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"first": "subspce"}, "subspce"),
+        ({"first": "subspce"}, "^options.first 'subspce' is unknown"),
+        ({"second": "no.such:Model"}, "^options.second .* cannot import"),
         ({"second_options": {"dim": 2}}, "dim"),
         ({"first": "popularity", "dim": 2}, "neither popularity nor content"),
     ],
@@ -69,3 +70,10 @@ def test_flags_reach_the_models_and_their_own_options_win():
 def test_mistakes_are_named(options, message):
     with pytest.raises(InputError, match=message):
         build_model("hybrid", options, CONTEXT)
+
+
+def test_without_features_the_message_names_the_option_that_chose_content():
+    bare = replace(CONTEXT, catalogue=Catalogue.without_features(DATASET.catalogue.item_ids))
+    with pytest.raises(InputError, match=r"--items.*--set options\.second="):
+        build_model("hybrid", {}, bare)
+    assert build_model("hybrid", {"second": "popularity"}, bare).schedule()

@@ -65,11 +65,12 @@ def test_the_rank_falls_with_noise_and_options_override_it():
     iterations = build("subspace", 100, rounds=3, dim=7).schedule()[1:]
     assert [tuple(query.shapes.values()) for query in iterations] == [((150, 7),)] * 3
     assert build("subspace", 0, dim=1000).dim == 149
+    assert build("subspace", 0).dim == 50
 
 
 def test_the_release_leaves_out_what_only_training_needs():
     state = train_centrally(build("subspace", 1), SPLIT.train)
-    assert set(state) == {"popularity", "tastes", "taste_error", "signal_to_noise"}
+    assert set(state) == {"popularity", "tastes", "taste_error", "signal_to_noise", "contrast"}
 
 
 @pytest.mark.parametrize("users", [1, 3, 1000])

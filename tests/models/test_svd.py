@@ -83,3 +83,7 @@ def test_ratings_stay_on_the_scale_and_order_the_plain_ranking():
 def test_data_without_ratings_is_refused():
     with pytest.raises(InputError, match="has none"):
         build(scale=None)
+
+
+def test_there_are_no_more_factors_than_items():
+    assert build(dim=10**6).dim == 80
