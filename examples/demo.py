@@ -25,7 +25,7 @@ plain = private.without_privacy().replace(engine="local", fraction=1)
 jobs = {"private": private, "non-private": plain, "popularity": plain.replace(model="popularity")}
 
 console, runs = Console(), {}
-table = Table("Run", "NDCG@10", "Recall@10", "Attack AUC", "Members found at 1% false alarms")
+table = Table("Run", "NDCG@10", "Recall@10", "Attack accuracy", "Attack AUC")
 with Progress(console=console) as bars:
 
     def bar(title: str):
@@ -37,15 +37,17 @@ with Progress(console=console) as bars:
             settings, out=f"runs/demo/{name}", overwrite=True, progress=bar(f"Training: {name}")
         )
         attack = privrec.attack(run.folder, progress=bar(f"Attacking: {name}"))
-        found = attack["tpr_at_1pct_fpr"]
-        figures = (run.metrics["ndcg@10"], run.metrics["recall@10"], attack["auc"])
-        table.add_row(
-            name, *(f"{x:.3f}" for x in figures), "n/a" if found is None else f"{found:.1%}"
+        scores = (
+            run.metrics["ndcg@10"],
+            run.metrics["recall@10"],
+            attack["accuracy"],
+            attack["auc"],
         )
+        table.add_row(name, *(f"{score:.3f}" for score in scores))
 
 data, privacy = runs["private"].result["dataset"], runs["private"].privacy
 table.title = "SYNTHETIC data, not real ratings" if data["synthetic"] else data["name"]
 console.print(table)
-print("An AUC of 0.5 is a coin toss; 1 tells every member from every outsider.")
+print("The attack asks who was in the training data: 0.5 is a coin toss, and 1 is always right.")
 print("The private run's weakest guarantee:", privacy["guarantee"])
 print("\n".join([*privacy["warnings"], *runs["private"].result["notes"], "Saved in runs/demo."]))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from privrec.client.client import Client
@@ -16,6 +16,7 @@ from privrec.core.messages import (
     BUDGET_REFUSED,
     CLIENT_FAILED,
     RoundConfig,
+    find_record,
     from_record,
     to_record,
 )
@@ -109,6 +110,8 @@ def _update(
     config = RoundConfig.from_record(request["config"])
     device, name = placement.device(client.host.job(config).model.uses_device)
     reply["config"] = ConfigRecord({"device": name, "gpu": placement.gpu})
-    asked: Any = request.config_records.get("terms")
+    asked: Any = request.get("terms")
     terms = None if asked is None else Terms(asked["scale"], asked["weight"])
-    return client.update(config, from_record(request.array_records["arrays"]), terms, device)
+    return client.update(
+        config, from_record(find_record(request, ArrayRecord, "arrays")), terms, device
+    )

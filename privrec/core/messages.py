@@ -14,10 +14,10 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 PROFILE = "query.profile"
 CHOOSE_ITEMS = "query.items"
@@ -30,6 +30,7 @@ BUDGET_REFUSED = 100
 CLIENT_FAILED = 2
 
 _NUMPY_FORMAT = "numpy.ndarray"
+Record = TypeVar("Record", ArrayRecord, ConfigRecord, MetricRecord)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,16 @@ class RoundConfig:
 def _parse_round(text: str, catalogue: bytes) -> RoundConfig:
     fields: dict[str, Any] = json.loads(text)
     return RoundConfig(clients=tuple(fields.pop("clients")), catalogue=catalogue, **fields)
+
+
+def find_record(content: RecordDict, kind: type[Record], name: str | None = None) -> Record:
+    """The record of this kind and name, or the first of this kind; else an empty one.
+
+    Flower's `array_records` and its like refer to themselves, so each would keep a whole reply in
+    memory until the next garbage collection.
+    """
+    found = (record for key, record in content.items() if name in (None, key))
+    return next((record for record in found if isinstance(record, kind)), None) or kind()
 
 
 def to_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:

@@ -47,6 +47,10 @@ class RayGrid(DirectGrid):
             self.close()
             raise
 
+    @property
+    def workers(self) -> int:
+        return len(set(self._worker_of.values()))
+
     def close(self) -> None:
         while self._workers:
             ray.kill(self._workers.pop())

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from privrec.core.errors import InputError
-from privrec.core.messages import TRAIN, from_record, to_record
+from privrec.core.messages import TRAIN, find_record, from_record, to_record
 from privrec.core.seeds import public_rng
 from privrec.models.contract import ServerRate
 from privrec.privacy.queries import Tensors
@@ -171,7 +171,7 @@ def read_update(reply: Message, shapes: dict[str, tuple[int, ...]]) -> Tensors:
     """A reply's arrays. Raises `ValueError` with the reason if they cannot be used."""
     if reply.has_error():
         raise ValueError(reply.error.reason)
-    tensors = from_record(next(iter(reply.content.array_records.values()), ArrayRecord()))
+    tensors = from_record(find_record(reply.content, ArrayRecord))
     if {name: tensor.shape for name, tensor in tensors.items()} != shapes:
         raise ValueError("its update has the wrong names or shapes")
     if not all(t.dtype.kind in "fiub" and np.isfinite(t).all() for t in tensors.values()):

@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from privrec.core.errors import RunError
-from privrec.core.messages import TRAIN, TRAIN_SECURE, RoundConfig
+from privrec.core.messages import TRAIN, TRAIN_SECURE, RoundConfig, find_record
 from privrec.privacy.plan import RoundPlan
 from privrec.privacy.secure_sum import (
     INPUT_STAGE,
@@ -82,7 +82,7 @@ class Collector:
             for reply in exchange(grid, map(request, payloads), 8 * size * is_input, timeout):
                 client = self._note(reply)
                 if reply.has_content():
-                    yield client, dict(reply.content.config_records.get("secure", {}))  # type: ignore[arg-type]
+                    yield client, dict(find_record(reply.content, ConfigRecord, "secure"))  # type: ignore[arg-type]
 
         summed = secure_sum(self._topology(), self.plan.query.name, size, ask)
         self.included = list(summed.included)
@@ -108,6 +108,6 @@ class Collector:
         client = self._clients[reply.metadata.src_node_id]
         if reply.has_error():
             self.faults[client] = reply.error.reason or "it failed"
-        elif place := reply.content.config_records.get("config"):
+        elif place := find_record(reply.content, ConfigRecord, "config"):
             self.devices[client] = (str(place.get("device", "")), str(place.get("gpu", "")))
         return client

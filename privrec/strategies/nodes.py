@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from flwr.app import Error, Message, RecordDict
+from flwr.app import Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from privrec.core.errors import RunError
-from privrec.core.messages import PROFILE
+from privrec.core.messages import PROFILE, find_record
 from privrec.privacy.plan import ClientProfile
 
 #: The most reply bytes to wait for at once, unless the grid has a `wave_bytes` of its own.
@@ -38,9 +38,7 @@ def find_nodes(grid: Grid, at_least: int, timeout: float) -> list[Node]:
         for node_id, reply in zip(new, exchange(grid, requests, 0, timeout), strict=True):
             if reply.has_error():
                 raise RunError(f"node {node_id} did not answer {PROFILE}: {reply.error.reason}")
-            profile = profiles[node_id] = dict(
-                next(iter(reply.content.metric_records.values()), {})
-            )
+            profile = profiles[node_id] = dict(find_record(reply.content, MetricRecord))
             if not {"partition-id", "num-examples"} <= set(profile):
                 raise RunError(f"a {PROFILE} reply needs the metrics partition-id and num-examples")
             at_least = max(at_least, int(profile.get("num-partitions", 0)))
@@ -63,7 +61,8 @@ def exchange(
     Messages go out in waves, so that memory does not grow with clients × model size, and a sum
     of the replies is the same whichever arrived first.
     """
-    wave_size = max(1, getattr(grid, "wave_bytes", WAVE_BYTES) // max(1, reply_bytes))
+    fitting = getattr(grid, "wave_bytes", WAVE_BYTES) // max(1, reply_bytes)
+    wave_size = max(getattr(grid, "workers", 1), fitting)  # no worker should sit idle
     waiting = iter(messages)
     while wave := list(islice(waiting, wave_size)):
         replies = {r.metadata.src_node_id: r for r in grid.send_and_receive(wave, timeout=timeout)}

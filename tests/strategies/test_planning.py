@@ -1,3 +1,6 @@
+import gc
+import tracemalloc
+
 import numpy as np
 import pytest
 from helpers import COUNTS, clipped_counts, federation, small_dataset, train
@@ -6,6 +9,7 @@ from privrec import InputError, RunError
 from privrec.datasets import synthetic
 from privrec.privacy.accounting import epsilon_spent
 from privrec.runs.evaluation import evaluate
+from privrec.studies.training import train_unsaved
 
 
 def spent(trained):
@@ -100,3 +104,20 @@ def test_a_weighting_of_ones_own_is_used_and_checked():
     assert list(train(job)[0].plan.rounds[0].weights.values()) == pytest.approx(sizes / sizes.max())
     with pytest.raises(InputError, match="Negative must return one positive"):
         train(federation(model=COUNTS, weighting="plug_ins:Negative"))
+
+
+@pytest.mark.parametrize("privacy", ["client", "secure"])
+def test_the_servers_memory_does_not_grow_with_the_clients(privacy):
+    def peak(clients):
+        job = federation(small_dataset(60, 20_000), model=COUNTS, privacy=privacy, clients=clients)
+        gc.disable()  # replies must be freed at once, not whenever a collection comes
+        tracemalloc.start()
+        try:
+            train_unsaved(job)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+
+    one_reply = 4 * 20_000
+    assert peak(32) - peak(2) < 10 * one_reply
