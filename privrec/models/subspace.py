@@ -20,7 +20,6 @@ from privrec.models.popularity_release import (
     popularity_contributions,
     popularity_query,
 )
-from privrec.models.standard_scores import standardised
 from privrec.models.subspace_messages import (
     INTERACTION_BOUND,
     interaction_messages,
@@ -28,8 +27,9 @@ from privrec.models.subspace_messages import (
     interaction_radius,
     user_messages,
 )
+from privrec.models.subspace_scorers import HedgedScorer, ProjectionScorer, PulledScorer
 from privrec.models.taste_evidence import contrast
-from privrec.models.taste_prior import POPULARITY_OFFSET, TastePrior, item_weights, respread, unit
+from privrec.models.taste_prior import POPULARITY_OFFSET, TastePrior, item_weights, respread
 from privrec.privacy.blocks import Contributions
 from privrec.privacy.queries import Aggregate, Query, Tensors
 
@@ -206,14 +206,14 @@ class Subspace(Model):
             self.options,
             self.context,
             Factors(popularity, tastes, np.ones(tastes.shape[1]), state["taste_error"], confidence),
-            lambda: _ProjectionScorer(popularity, self._weights(popularity), tastes),
+            lambda: ProjectionScorer(popularity, self._weights(popularity), tastes),
         )
         if self.options.scorer == "plain":
             return scorer
         if clarity < _NOISELESS:
-            scorer = _HedgedScorer(scorer, fallback, most / (1 + (clarity / half) ** 2))
+            scorer = HedgedScorer(scorer, fallback, most / (1 + (clarity / half) ** 2))
         pull = _MOST_PULL / (1 + (float(state["contrast"][0]) / _HALF_PULL) ** _PULL_POWER)
-        return _PulledScorer(scorer, popularity, pull)
+        return PulledScorer(scorer, popularity, pull)
 
     def _weights(self, popularity: np.ndarray) -> np.ndarray:
         flattening = between_by_blur(self.context, *_FLATTENING)
@@ -311,49 +311,3 @@ class Subspace(Model):
             users**2 / agreement / (weights**2 @ state[POPULARITY]), agreement / own_agreement
         )
         return between_by_blur(self.context, *_ECHO_REMOVED) * size * shape
-
-
-class _HedgedScorer(Scorer):
-    """Adds the fallback's scores, brought to the spread of the main ones for each user."""
-
-    def __init__(self, main: Scorer, fallback: Scorer, weight: float) -> None:
-        self._main, self._fallback, self._weight = main, fallback, weight
-
-    def scores(self, histories: Histories) -> np.ndarray:
-        main, fallback = (
-            self._main.scores(histories),
-            standardised(self._fallback.scores(histories)),
-        )
-        return main + self._weight * main.std(axis=1, keepdims=True) * fallback
-
-
-class _PulledScorer(Scorer):
-    """Adds the square of how often a history this long would hold each item by popularity alone.
-
-    Squared, it holds in place the items that a user is likely to take whatever their taste, where
-    a false taste costs most. It hardly moves sparse data, whose tastes are faint yet useful.
-    """
-
-    def __init__(self, main: Scorer, popularity: np.ndarray, pull: float) -> None:
-        self._main = main
-        self._gains = (pull * (popularity / popularity.sum()) ** 2).astype(np.float32)
-
-    def scores(self, histories: Histories) -> np.ndarray:
-        lengths = histories.counts.astype(np.float32)
-        return self._main.scores(histories) + np.outer(lengths**2, self._gains)
-
-
-class _ProjectionScorer(Scorer):
-    """The textbook scorer: the weighted history, projected onto the mean and the tastes."""
-
-    def __init__(self, popularity: np.ndarray, weights: np.ndarray, tastes: np.ndarray) -> None:
-        basis = np.column_stack(
-            [unit(weights * popularity), respread(weights[:, None] * tastes, 0)]
-        )
-        self._inward = (basis * weights[:, None]).astype(np.float32)
-        self._outward = (basis.T / weights).astype(np.float32)
-
-    def scores(self, histories: Histories) -> np.ndarray:
-        coordinates = histories.matrix.astype(np.float32) @ self._inward
-        coordinates[:, 0] += 1e-3  # so that popularity orders an empty history's list
-        return coordinates @ self._outward

@@ -17,8 +17,8 @@ from privrec.models.popularity_release import (
     popularity_contributions,
     popularity_query,
 )
-from privrec.models.taste_space import by_clarity, popularity_share, row_sums, with_values
-from privrec.privacy.blocks import Contributions, Outer, Vectors
+from privrec.models.taste_space import by_clarity, popularity_share, with_values
+from privrec.privacy.blocks import Contributions, Outer, Vectors, row_sums
 from privrec.privacy.queries import Aggregate, Query, Tensors
 
 _MEAN = "mean_rating"

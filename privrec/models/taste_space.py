@@ -15,8 +15,9 @@ from scipy import sparse
 from privrec.datasets.types import Histories
 from privrec.models.contract import PublicContext
 from privrec.models.item_features import ItemFeatures
+from privrec.models.noise_level import noise_ratio
 from privrec.models.popularity_release import POPULARITY
-from privrec.privacy.blocks import Vectors
+from privrec.privacy.blocks import Vectors, row_sums
 from privrec.privacy.queries import Tensors
 
 #: Values of `clarity` between which the defaults below are interpolated.
@@ -39,10 +40,8 @@ _SHORTEST_TASTE = 1e-3
 
 
 def clarity(context: PublicContext) -> float:
-    """The number of users over the length of the noise on a vector with one entry for each item."""
-    if context.noise == 0:
-        return math.inf
-    return context.users / (context.noise * math.sqrt(len(context.catalogue)))
+    """The inverse of `noise_ratio`."""
+    return 1 / noise_ratio(context) if context.noise else math.inf
 
 
 def by_clarity(context: PublicContext, values: tuple[float, ...]) -> float:
@@ -75,12 +74,6 @@ def unit_columns(matrix: np.ndarray) -> np.ndarray:
 def with_values(matrix: sparse.csr_array, values: np.ndarray) -> sparse.csr_array:
     """The same cells, holding other values."""
     return sparse.csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape)
-
-
-def row_sums(matrix: sparse.csr_array, values: np.ndarray) -> np.ndarray:
-    """Each row's sum of `values`, which are aligned with the matrix's cells."""
-    rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
-    return np.bincount(rows, values, minlength=matrix.shape[0]).astype(np.float64, copy=False)
 
 
 def unit_rows(matrix: sparse.csr_array, weights: np.ndarray) -> sparse.csr_array:

@@ -28,7 +28,8 @@ def _canonical(matrix: sp.sparray) -> sp.csr_array:
     return matrix
 
 
-def _row_sums(matrix: sp.csr_array, values: np.ndarray) -> np.ndarray:
+def row_sums(matrix: sp.csr_array, values: np.ndarray) -> np.ndarray:
+    """Each row's sum of `values`, which are aligned with the matrix's cells."""
     rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
     return np.bincount(rows, values, minlength=matrix.shape[0]).astype(np.float64, copy=False)
 
@@ -39,7 +40,7 @@ def _row_dots(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 def _sparse_row_dots(left: sp.csr_array, right: sp.csr_array) -> np.ndarray:
     if np.array_equal(left.indptr, right.indptr) and np.array_equal(left.indices, right.indices):
-        return _row_sums(left, left.data * right.data)
+        return row_sums(left, left.data * right.data)
     return left.multiply(right).sum(axis=1)
 
 
@@ -91,13 +92,13 @@ class Vectors:
     def squared_norms(self) -> np.ndarray:
         """A tight upper bound on each user's squared L2 norm."""
         if self.is_sparse:
-            return _row_sums(self.sparse, self.sparse.data**2)
+            return row_sums(self.sparse, self.sparse.data**2)
         return Outer(self, np.ones((self.users, 1))).squared_norms()
 
     def l1_norms(self) -> np.ndarray:
         if not self.is_sparse:
             raise ValueError("L1 clipping needs Vectors without a basis")
-        return _row_sums(self.sparse, np.abs(self.sparse.data))
+        return row_sums(self.sparse, np.abs(self.sparse.data))
 
     def weighted_sum(self, weights: np.ndarray) -> np.ndarray:
         return self.combine(weights)
@@ -173,7 +174,7 @@ class Outer:
             total += left_dots(left, left) * right_squared
             for other_left, other_right in terms[:position]:
                 total += 2 * left_dots(left, other_left) * _row_dots(right, other_right)
-            length = np.sqrt(_row_sums(left.sparse, left.sparse.data**2))
+            length = np.sqrt(row_sums(left.sparse, left.sparse.data**2))
             length += np.abs(left.coefficients) @ np.sqrt(
                 times_basis(left.basis, left.basis).diagonal()
             )
@@ -226,7 +227,7 @@ class Gram:
         return type(self)(self.rows[user_index])
 
     def squared_norms(self) -> np.ndarray:
-        return _row_sums(self.rows, self.rows.data**2) ** 2
+        return row_sums(self.rows, self.rows.data**2) ** 2
 
     def weighted_sum(self, weights: np.ndarray) -> np.ndarray:
         size = self.rows.shape[1]
