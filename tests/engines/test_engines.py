@@ -118,7 +118,8 @@ class TestOnACluster:
     """A Ray with two logical GPUs, which needs no real one."""
 
     @pytest.fixture(scope="class", autouse=True)
-    def cluster(self):
+    @classmethod
+    def cluster(cls):
         plug_ins = os.pathsep.join(map(str, (ROOT / "tests" / "support", ROOT / "examples")))
         with keep_ray_local(), pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", plug_ins)
