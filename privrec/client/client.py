@@ -8,9 +8,11 @@ import numpy as np
 
 from privrec.client.host import Host
 from privrec.client.summing import Summer
+from privrec.core.engine_settings import EngineSettings
 from privrec.core.errors import BudgetExceededError
+from privrec.core.evaluation_settings import ONLY_FOR_JUDGING
 from privrec.core.messages import RoundConfig
-from privrec.core.settings import EngineSettings, Settings
+from privrec.core.settings import Settings
 from privrec.datasets.types import Histories
 from privrec.privacy.item_selection import select_items
 from privrec.privacy.ledger import Ledger, ledger_path
@@ -21,7 +23,14 @@ from privrec.privacy.queries import Query, Tensors
 from privrec.privacy.secure_sum import FixedPoint, Topology
 
 # These change where or how a run happens, not what it computes. The shard stands for its files.
-_NOT_IN_SEEDED_KEY = {*EngineSettings.model_fields, "masks", "data", "items", "budgets", "top_k"}
+_NOT_IN_SEEDED_KEY = {
+    *EngineSettings.model_fields,
+    *ONLY_FOR_JUDGING,
+    "masks",
+    "data",
+    "items",
+    "budgets",
+}
 
 
 class Client:

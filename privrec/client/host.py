@@ -63,7 +63,12 @@ class Host:
             catalogue = stored_catalogue.from_bytes(config.catalogue)
             item_index = np.array([position.get(item_id, ABSENT) for item_id in catalogue.item_ids])
         context = PublicContext(
-            catalogue, config.users, config.noise, settings.unit, self.rating_scale
+            catalogue,
+            config.users,
+            config.noise,
+            settings.unit,
+            self.rating_scale,
+            settings.privacy,
         )
         model = build_model(settings.model, model_options(settings), context)
         return Job(model, {query.name: query for query in model.schedule()}, item_index)

@@ -8,7 +8,9 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from privrec.core.data_settings import DataSettings
+from privrec.core.engine_settings import EngineSettings
 from privrec.core.errors import InputError
+from privrec.core.evaluation_settings import EvaluationSettings
 from privrec.core.options import Flags
 
 DEFAULT_EPSILON = 4.0
@@ -90,37 +92,6 @@ class FederationSettings(Flags):
     tolerance: float = Field(
         0, ge=0, description="Stop once a step is below this share of the model's norm."
     )
-
-
-class EvaluationSettings(Flags):
-    top_k: int = Field(10, ge=1, le=10_000, description="The length of each list that is judged.")
-    evaluate_on: Literal["test", "valid"] = Field("test", description="Tune on valid only.")
-    holdout: float = Field(
-        0, ge=0, lt=1, description="The share of users kept out of training, for privrec attack."
-    )
-    seed: int | None = Field(
-        None, ge=0, description="Make the noise repeatable. The model is then not for release."
-    )
-    public_seed: int | None = Field(
-        None, ge=0, description="Seeds splits, initial values and sampling; else --seed, else 0."
-    )
-
-
-class EngineSettings(Flags):
-    engine: Literal["local", "ray"] = Field("local", description="Where the clients run.")
-    ray_address: str | None = Field(None, description="Attach to this Ray cluster, as host:port.")
-    gpus: str = Field(
-        "auto", description="auto, none, GPUs to deal out (0,1), or a client:GPU map (0:1,1:0)."
-    )
-    gpu_fraction: float = Field(
-        1, ge=0.01, le=1, description="The share of a GPU that each Ray worker takes."
-    )
-    timeout: float = Field(3600, gt=0, description="Seconds to wait for remote clients' replies.")
-
-    @field_validator("gpus", mode="before")
-    @classmethod
-    def _gpus_as_text(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, int) else value
 
 
 class Settings(

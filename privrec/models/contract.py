@@ -11,7 +11,7 @@ from privrec.core.options import Options
 from privrec.datasets.types import Catalogue, Histories
 from privrec.privacy.blocks import Contributions
 from privrec.privacy.clipping import sum_users
-from privrec.privacy.queries import Aggregate, Query, Tensors, Unit
+from privrec.privacy.queries import Aggregate, Mechanism, Query, Tensors, Unit
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class PublicContext:
     noise: float = 0.0
     unit: Unit = "user"
     rating_scale: tuple[float, float] | None = None
+    mechanism: Mechanism = "secure"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ All of it is public, and fixed before the first round.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from privrec.core.errors import InputError
 from privrec.core.settings import PrivacySettings
@@ -14,9 +13,8 @@ from privrec.privacy.accounting import Event, merge
 from privrec.privacy.gaussian import gaussian_multiplier
 from privrec.privacy.item_selection import DELTA_SHARE
 from privrec.privacy.mechanism import Terms
-from privrec.privacy.queries import Query, Unit
+from privrec.privacy.queries import Mechanism, Query, Unit
 
-Mechanism = Literal["none", "client", "secure"]
 #: By default, dropouts and colluders together are one in this many of a round's clients.
 _CLIENTS_PER_ALLOWANCE = 10
 #: A little extra noise, so that rounding can never take a client past its budget.

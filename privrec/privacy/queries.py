@@ -9,6 +9,7 @@ import numpy as np
 
 Tensors = dict[str, np.ndarray]
 NoiseKind = Literal["gaussian", "laplace", "exponential"]
+Mechanism = Literal["none", "client", "secure", "dp-sgd", "ldp"]
 Unit = Literal["user", "client", "interaction"]
 
 

@@ -128,6 +128,7 @@ def load_release(folder: str | Path) -> Release:
             description["noise"],
             description["unit"],
             None if scale is None else (scale[0], scale[1]),
+            privacy["mechanism"],
         )
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(folder / "model.json", repr(error)) from None

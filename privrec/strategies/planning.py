@@ -41,7 +41,9 @@ def plan_run(
     users, options = sum(client.users for client in clients), model_options(settings)
 
     def sized_for(noise: float) -> tuple[Model, PrivacyPlan]:
-        context = PublicContext(catalogue, users, noise, settings.unit, rating_scale)
+        context = PublicContext(
+            catalogue, users, noise, settings.unit, rating_scale, settings.privacy
+        )
         model = build_model(settings.model, options, context)
         return model, make_plan(settings, model.schedule(), clients, sampler, weighting)
 

@@ -18,7 +18,7 @@ from helpers import COUNTS, federation, small_dataset
 
 import privrec
 from privrec import InputError, RunError, Settings
-from privrec.core.settings import EngineSettings
+from privrec.core.engine_settings import EngineSettings
 from privrec.engines.ray_grid import RayGrid
 from privrec.engines.ray_session import keep_ray_local
 from privrec.studies.training import host_of, train_on
