@@ -6,10 +6,12 @@ import numpy as np
 from scipy import sparse
 
 from privrec.core.errors import RunError
+from privrec.core.seeds import public_rng
 from privrec.datasets.types import Catalogue, Histories
 from privrec.metrics.accuracy import accuracy_by_user, diversity_by_user
 from privrec.metrics.ranking import NO_ITEM, top_k
-from privrec.models.contract import Scorer
+from privrec.models.contract import Model, Scorer
+from privrec.privacy.queries import Tensors
 from privrec.runs.federation import Federation
 
 _SCORES_AT_ONCE = 2**21
@@ -22,6 +24,32 @@ class Evaluation:
     #: None where a metric is not defined.
     metrics: dict[str, float | None]
     users: int
+
+
+def evaluate_model(federation: Federation, model: Model, state: Tensors) -> Evaluation:
+    """Judge a finished state as the settings ask."""
+    return evaluate(federation, model.scorer(state), model.context.catalogue)
+
+
+def validation_ndcg(
+    federation: Federation, scorer: Scorer, known: Catalogue, users: int = 1000
+) -> float:
+    """Full-ranking NDCG on the validation items of a fixed public sample of training users.
+
+    It reads no test data and never re-ranks. It is NaN if no such user has a validation item.
+    """
+    settings, split = federation.settings, federation.split
+    eligible = np.flatnonzero((split.valid.counts > 0) & (federation.client_of_user >= 0))
+    if not len(eligible):
+        return float("nan")
+    rng = public_rng(settings.seed_of_public_choices, "validation users")
+    sample = np.sort(rng.permutation(eligible)[:users])
+    position = {item_id: i for i, item_id in enumerate(federation.dataset.catalogue.item_ids)}
+    columns = np.array([position[item_id] for item_id in known.item_ids])
+    history = split.train.take(sample).take_items(columns)
+    lists, _ = _rank(scorer, history, history.matrix, Histories(history.matrix), settings.top_k)
+    lists = np.where(lists == NO_ITEM, NO_ITEM, columns[lists])
+    return float(accuracy_by_user(lists, split.valid.matrix[sample])["ndcg"].mean())
 
 
 def evaluate(federation: Federation, scorer: Scorer, known: Catalogue) -> Evaluation:

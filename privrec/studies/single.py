@@ -13,7 +13,7 @@ from privrec.privacy.accounting import Event, epsilon_spent, merge
 from privrec.privacy.ledger import Ledger, ledger_path
 from privrec.privacy.plan import PrivacyPlan
 from privrec.runs.claiming import check_free, claimed, default_folder
-from privrec.runs.evaluation import evaluate
+from privrec.runs.evaluation import evaluate_model
 from privrec.runs.federation import Federation, federate, settings_for
 from privrec.runs.folder import (
     LEDGER,
@@ -59,7 +59,7 @@ def run(
 def finish_run(folder: Path, federation: Federation, trained: Trained, started: float) -> Run:
     """Evaluate, and fill a claimed folder. The result goes last, as it marks a finished run."""
     model, state = trained.model, trained.state
-    evaluation = evaluate(federation, model.scorer(state), model.context.catalogue)
+    evaluation = evaluate_model(federation, model, state)
     events = _checked_against_ledgers(trained.plan, folder / LEDGER)
     result = build_result(federation, trained, events, evaluation, 0.0)
     try:
