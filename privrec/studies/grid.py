@@ -15,6 +15,8 @@ from privrec.core.settings import Settings, merge_values, read_toml
 
 #: Stands for a table's metrics, where it is named among the rows or as the columns.
 METRIC = "metric"
+_ATTACK_COLUMNS = ("attack_accuracy", "attack_auc", "attack_tpr_at_1pct_fpr")
+Label = str | int | float
 
 
 class _Section(Options):
@@ -34,7 +36,9 @@ class TableSpec(_Section):
     columns: str = METRIC
     metrics: list[str] = Field(["ndcg@10"], min_length=1)
     #: Keeps the runs whose label on an axis is one of these.
-    where: dict[str, list[str | int | float]] = {}
+    where: dict[str, list[Label]] = {}
+    #: In place of the study's baseline. An empty one turns the differences off.
+    baseline: dict[str, Label] | None = None
 
 
 class StudyFile(_Section):
@@ -44,6 +48,8 @@ class StudyFile(_Section):
     #: Each grid is a product of axes. The study is all of its grids together.
     grid: list[dict[str, list[Any]]] = [{}]
     attack: AttackSpec | None = None
+    #: The labels of the runs that others are compared with, seed by seed.
+    baseline: dict[str, Label] = {}
     tables: list[TableSpec] = []
 
     @field_validator("grid", mode="before")
@@ -54,6 +60,13 @@ class StudyFile(_Section):
     @property
     def axes(self) -> list[str]:
         return list(dict.fromkeys(axis for grid in self.grid for axis in grid))
+
+    @property
+    def shown_tables(self) -> list[TableSpec]:
+        """The tables, or one of every run if there are none, each with its baseline filled in."""
+        metrics = ["ndcg@10", "recall@10", *(_ATTACK_COLUMNS if self.attack else ())]
+        tables = self.tables or [TableSpec(name="results", rows=self.axes, metrics=metrics)]
+        return [t.replace(baseline=self.baseline) if t.baseline is None else t for t in tables]
 
 
 @dataclass(frozen=True)

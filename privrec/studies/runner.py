@@ -2,7 +2,7 @@
 
 import logging
 import os
-import time
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,20 +14,16 @@ from privrec.core.files import read_json, write_atomically, write_json
 from privrec.core.settings import Settings
 from privrec.datasets import Dataset, load_dataset
 from privrec.datasets.published import find_local, published_set
-from privrec.runs.evaluation import evaluate
-from privrec.runs.federation import federate
 from privrec.server.app import Progress
-from privrec.studies.attacking import attack_federation
 from privrec.studies.fingerprints import dataset_digest, run_key
-from privrec.studies.grid import AttackSpec, Cell, StudyFile, TableSpec, expand, read_study
-from privrec.studies.results import build_result
-from privrec.studies.tables import Outcome, Table, build_table, group, results_csv
-from privrec.studies.training import check_settings, train_unsaved
+from privrec.studies.grid import AttackSpec, Cell, StudyFile, expand, read_study
+from privrec.studies.measuring import measure as _measure
+from privrec.studies.outcomes import Outcome
+from privrec.studies.stored import INDEX, STUDY_FORMAT, StoredStudy, read_record, record_path
+from privrec.studies.tables import Table, build_table, group, results_csv
+from privrec.studies.training import check_settings
 
 logger = logging.getLogger(__name__)
-STUDY_FORMAT = 1
-_MARKER = "study.json"
-_ATTACK_FIGURES = ("accuracy", "auc", "tpr_at_1pct_fpr")
 
 
 @dataclass(frozen=True)
@@ -51,7 +47,7 @@ def study(
 ) -> Study:
     """Run a study file into `out`, by default `studies/NAME`. Finished runs are not repeated."""
     spec = read_study(Path(file))
-    cells, tables = expand(spec, overrides or {}), spec.tables or [_default_table(spec)]
+    cells, tables = expand(spec, overrides or {}), spec.shown_tables
     for table in tables:
         group(table, cells)
     for cell in cells:
@@ -70,14 +66,11 @@ def study(
 
     write_atomically(folder / "results.csv", results_csv(outcomes, spec.axes))
     is_synthetic = any(dataset.synthetic for dataset, _ in data.values())
+    command = shlex.join(["privrec", "study", str(file)])
+    write_json(folder / INDEX, StoredStudy(folder, spec, outcomes, command, is_synthetic).index())
     markdown = dict(_save(build_table(t, outcomes), folder, is_synthetic) for t in tables)
     failures = {str(each.cell): each.error for each in outcomes if each.error}
     return Study(folder, markdown, len(cells), failures)
-
-
-def _default_table(spec: StudyFile) -> TableSpec:
-    attack = [f"attack_{name}" for name in _ATTACK_FIGURES] if spec.attack else []
-    return TableSpec(name="results", rows=spec.axes, metrics=["ndcg@10", "recall@10", *attack])
 
 
 def _reading(settings: Settings) -> ReadSettings:
@@ -111,14 +104,12 @@ def _within(reading: ReadSettings, data_dir: Path) -> ReadSettings:
 
 def _open_folder(folder: Path, spec: StudyFile) -> None:
     try:
-        if (folder / _MARKER).exists():
-            read_json(folder / _MARKER, STUDY_FORMAT)
+        if (folder / INDEX).exists():
+            read_json(folder / INDEX, STUDY_FORMAT)
         elif folder.exists() and any(folder.iterdir()):
             raise InputError(f"{folder} holds files but no study: choose another --out")
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(
-            folder / _MARKER, {"format_version": STUDY_FORMAT, **spec.model_dump(mode="json")}
-        )
+        write_json(folder / INDEX, {"format_version": STUDY_FORMAT, **spec.model_dump(mode="json")})
         for part in ("runs", "tables"):
             (folder / part).mkdir(exist_ok=True)
     except OSError as error:
@@ -130,43 +121,18 @@ def _open_folder(folder: Path, spec: StudyFile) -> None:
 def _outcome(
     cell: Cell, attack: AttackSpec | None, dataset: Dataset, digest: str, folder: Path
 ) -> Outcome:
-    path = (
-        folder / "runs" / f"{run_key(cell.settings, digest, attack and attack.model_dump())}.json"
-    )
-    if path.exists():
-        return Outcome(cell, _figures(read_json(path, STUDY_FORMAT)))
+    key = run_key(cell.settings, digest, attack and attack.model_dump())
+    if found := read_record(folder, key):
+        return Outcome(cell, key, found)
     try:
         record = {"format_version": STUDY_FORMAT, **_measure(cell.settings, attack, dataset)}
     except Exception as error:  # hours of other runs should not end with this one
         logger.warning(
             "run (%s) failed: %s", cell, error, exc_info=not isinstance(error, PrivrecError)
         )
-        return Outcome(cell, {}, str(error) or type(error).__name__)
-    write_json(path, record)
-    return Outcome(cell, _figures(record))
-
-
-def _measure(settings: Settings, attack: AttackSpec | None, dataset: Dataset) -> dict[str, Any]:
-    started = time.perf_counter()
-    federation = federate(settings, dataset)
-    trained = train_unsaved(federation)
-    model = trained.model
-    evaluation = evaluate(federation, model.scorer(trained.state), model.context.catalogue)
-    seconds = time.perf_counter() - started
-    record = {
-        "result": build_result(federation, trained, trained.plan.events(), evaluation, seconds)
-    }
-    if attack is not None:
-        record["attack"] = attack_federation(federation, unit=attack.unit, models=attack.models)
-    return record
-
-
-def _figures(record: dict[str, Any]) -> dict[str, float | None]:
-    result = record["result"]
-    figures = {**result["metrics"], "epsilon_spent": result["privacy"]["epsilon"]}
-    if "attack" in record:
-        figures |= {f"attack_{name}": record["attack"][name] for name in _ATTACK_FIGURES}
-    return {**figures, "seconds": result["timing"]["total_s"]}
+        return Outcome(cell, key, error=str(error) or type(error).__name__)
+    write_json(record_path(folder, key), record)
+    return Outcome(cell, key, record)
 
 
 def _save(table: Table, folder: Path, is_synthetic: bool) -> tuple[str, str]:

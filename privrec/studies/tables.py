@@ -5,41 +5,40 @@ import io
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
 from privrec.core.errors import InputError
 from privrec.core.text import printable
-from privrec.studies.grid import METRIC, Cell, TableSpec
+from privrec.studies.grid import METRIC, Cell, Label, TableSpec
+from privrec.studies.outcomes import Outcome
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """A run's figures by name, or why it has none."""
+class Estimate:
+    """A mean over seeds. It is None where no run defines the figure."""
 
-    cell: Cell
-    figures: dict[str, float | None]
-    error: str = ""
-
-
-@dataclass(frozen=True)
-class Entry:
     mean: float | None
     #: Half the width of Student's 95% interval; None from one seed.
     margin: float | None
     runs: int
-    failed: int
 
-    @classmethod
-    def of(cls, outcomes: Sequence[Outcome], metric: str) -> "Entry":
-        values = [v for each in outcomes if (v := each.figures.get(metric)) is not None]
+    @staticmethod
+    def of(figures: Iterable[float | None]) -> "Estimate":
+        values = [value for value in figures if value is not None]
         count, margin = len(values), None
         if count > 1:
             margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
-        failed = sum(bool(each.error) for each in outcomes)
-        return cls(statistics.fmean(values) if values else None, margin, count, failed)
+        return Estimate(statistics.fmean(values) if values else None, margin, count)
+
+
+@dataclass(frozen=True)
+class Entry(Estimate):
+    failed: int
+    #: Each run less the baseline's run of the same seed. None for the baseline, or without one.
+    difference: Estimate | None = None
 
     def __str__(self) -> str:
         if self.mean is None:
@@ -99,12 +98,45 @@ def group(spec: TableSpec, cells: Sequence[Cell]) -> dict[tuple[tuple[str, ...],
     return groups
 
 
+def baseline_runs(baseline: Mapping[str, Label], cells: Sequence[Cell]) -> dict[int, int]:
+    """For each run's position, that of the baseline's run with its seed and its other labels."""
+    wanted = {axis: str(label) for axis, label in baseline.items()}
+    if not wanted:
+        return {}
+    bases = [i for i, cell in enumerate(cells) if wanted.items() <= cell.labels.items()]
+    if not bases:
+        raise InputError(f"the baseline {wanted} matches no run: give labels of the grid")
+    # A baseline from a smaller grid lacks some axes. The one that shares the most wins.
+    bases.sort(key=lambda base: -len(cells[base].labels))
+    pairs = {}
+    for position, cell in enumerate(cells):
+        labels = (cell.labels | wanted).items()
+        fitting = (
+            i for i in bases if cells[i].seed == cell.seed and cells[i].labels.items() <= labels
+        )
+        if (base := next(fitting, position)) != position:
+            pairs[position] = base
+    return pairs
+
+
 def build_table(spec: TableSpec, outcomes: Sequence[Outcome]) -> Table:
-    entries = {}
-    for (row, column), positions in group(spec, [each.cell for each in outcomes]).items():
+    cells, entries = [each.cell for each in outcomes], {}
+    pairs = baseline_runs(spec.baseline or {}, cells)
+    for (row, column), positions in group(spec, cells).items():
         labels = dict(zip((*spec.rows, spec.columns), (*row, column), strict=True))
         metric = labels.get(METRIC, spec.metrics[0])
-        entries[row, column] = Entry.of([outcomes[position] for position in positions], metric)
+        values = {i: outcomes[i].figures.get(metric) for i in positions}
+        differences = [
+            value - base
+            for i, value in values.items()
+            if value is not None and i in pairs
+            if (base := outcomes[pairs[i]].figures.get(metric)) is not None
+        ]
+        entries[row, column] = Entry(
+            **vars(Estimate.of(values.values())),
+            failed=sum(outcomes[i].status == "failed" for i in positions),
+            difference=Estimate.of(differences) if differences else None,
+        )
     return Table(spec, entries)
 
 

@@ -1,0 +1,75 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from scipy import stats
+
+import privrec
+from privrec import InputError
+from privrec.studies.stored import open_study
+
+STUDY = """
+seeds = [0, 1]
+baseline = { privacy = "none" }
+[settings]
+model = "popularity"
+epsilon = 0.1
+[grid]
+clients = [2, 5000]
+privacy = ["none", "secure"]
+"""
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    file = tmp_path_factory.mktemp("study") / "study.toml"
+    file.write_text(STUDY)
+    folder = privrec.study(file, out=file.parent / "out").folder
+    file.unlink()
+    return folder
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "moved")
+
+
+def test_a_study_opens_from_its_folder_alone(folder):
+    study = open_study(folder)
+    assert study.synthetic
+    assert study.command.startswith("privrec study ")
+    assert [each.status for each in study.outcomes] == ["done", "done", "failed", "failed"] * 2
+    private = study.outcomes[5]
+    assert (private.cell.labels, private.cell.seed) == ({"clients": "2", "privacy": "secure"}, 1)
+    assert private.figures["epsilon_spent"] == pytest.approx(private.cell.settings.epsilon)
+    assert "5000" in study.outcomes[2].error.replace(",", "")
+
+
+def test_the_difference_from_the_baseline_is_paired_by_seed(folder):
+    study = open_study(folder)
+    plain, private = ([each.figures["ndcg@10"] for each in study.outcomes[i::4]] for i in (0, 1))
+    low, high = stats.ttest_rel(private, plain).confidence_interval()
+    [table] = study.tables()
+    difference = table.entries[("2", "secure"), "ndcg@10"].difference
+    assert (difference.mean, difference.margin) == pytest.approx(
+        ((high + low) / 2, (high - low) / 2)
+    )
+    assert table.entries[("2", "none"), "ndcg@10"].difference is None
+
+
+@pytest.mark.parametrize("name", ["study.json", "runs/*.json"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format_version": 99}, "has format 99"), ({"result": 1, "runs": [1]}, "is damaged")],
+)
+def test_a_damaged_or_newer_file_is_refused_by_name(folder, name, change, message):
+    path = next(folder.glob(name))
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=f"{path.name} {message}"):
+        open_study(folder)
+
+
+def test_a_study_of_the_first_format_opens():
+    [outcome] = open_study(Path(__file__).parents[1] / "runs" / "format-1" / "study").outcomes
+    assert outcome.figures["ndcg@10"] == 0.1021085894433617
