@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from flwr.app import Error, Message
 from ray.exceptions import GetTimeoutError, RayError
 
 from privrec.client.host import Host
+from privrec.core.cores import limited_cores
 from privrec.core.errors import RunError
 from privrec.core.messages import CLIENT_FAILED
 from privrec.engines.base import FIRST_NODE_ID, DirectGrid, Nodes
@@ -25,7 +27,9 @@ class _Worker:
         gpu = worker_placement().gpu
         return ray.get_runtime_context().get_node_id(), len(gpu), gpu
 
-    def load(self, host: Host, clients: int) -> None:
+    def load(self, host: Host, clients: int, threads: int | None) -> None:
+        self._for_life = ExitStack()
+        self._for_life.enter_context(limited_cores(threads))
         self._nodes = Nodes.of(host, dict.fromkeys(host.shards, worker_placement()), clients)
 
     def answer(self, messages: list[Message]) -> list[Message]:
@@ -86,17 +90,20 @@ class RayGrid(DirectGrid):
         pools: dict[int | None, list[Any]] = {}
         if any(gpu is not None for gpu in pins):
             pools.update(enumerate(self._fill_gpus(gpu_count, settings.gpu_fraction)))
+        # Each device needs one worker, even where that is more than --cores.
+        most = max(1, settings.cores // len(set(pins))) if settings.cores else clients
+        pools = {gpu: pool[:most] for gpu, pool in pools.items()}
         if None in pins:
-            count = min(pins.count(None), max(1, int(free.get("CPU", 1))))
+            count = min(pins.count(None), max(1, int(free.get("CPU", 1))), most)
             pools[None] = [self._spawn(num_cpus=1) for _ in range(count)]
         for gpu, pool in pools.items():
             pinned = [client for client in range(clients) if pins[client] == gpu]
             self._worker_of.update({c: pool[i % len(pool)] for i, c in enumerate(pinned)})
-        loads = []
+        loads, threads = [], settings.cores and max(1, settings.cores // self.workers)
         for worker in self._workers:
             shards = {c: host.shards[c] for c, own in self._worker_of.items() if own is worker}
             if shards:
-                loads.append(worker.load.remote(replace(host, shards=shards), clients))
+                loads.append(worker.load.remote(replace(host, shards=shards), clients, threads))
             else:
                 ray.kill(worker)
         self._wait_for(loads)

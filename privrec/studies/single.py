@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from privrec.core.cores import limited_cores
 from privrec.core.errors import RunError
 from privrec.core.files import write_json
 from privrec.core.settings import Settings
@@ -47,9 +48,9 @@ def run(
     # What needs no data is checked first: reading a large file takes a while.
     check_free(folder, overwrite)
     check_settings(settings)
-    federation = federate(settings, dataset)
-    check_plan(federation)
-    with ExitStack() as stack:
+    with limited_cores(settings.cores), ExitStack() as stack:
+        federation = federate(settings, dataset)
+        check_plan(federation)
         with open_grid(host_of(federation, folder.absolute() / LEDGER)) as grid:
             stack.enter_context(claimed(folder, overwrite))  # once the engine has really started
             trained = train_on(grid, federation, progress)

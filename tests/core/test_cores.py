@@ -1,0 +1,66 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import small_dataset
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import privrec
+from privrec.core.cores import limited_cores
+
+LOADED_UNDER_THE_CAP = """
+import json
+from privrec.core.cores import limited_cores
+from threadpoolctl import threadpool_info
+
+def sizes():
+    import numba, numpy, pyarrow, scipy.linalg, torch
+    pools = [pool["num_threads"] for pool in threadpool_info()]
+    return [torch.get_num_threads(), numba.get_num_threads(), pyarrow.cpu_count(), *pools]
+
+seen = []
+with limited_cores(1):
+    with limited_cores(2):
+        seen.append(sizes())
+    seen.append(sizes())
+seen.append(sizes())
+with limited_cores(1):
+    seen.append(sizes())
+seen.append(sizes())
+print(json.dumps(seen))
+"""
+
+
+def native_threads():
+    return {pool["num_threads"] for pool in threadpool_info()}
+
+
+@pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
+def test_libraries_are_capped_whenever_they_load_and_set_free_afterwards():
+    plain = {name: value for name, value in os.environ.items() if "THREADS" not in name}
+    output = subprocess.check_output([sys.executable, "-c", LOADED_UNDER_THE_CAP], env=plain)
+    nested, outer, after, again, at_last = json.loads(output)
+    assert set(nested) == set(outer) == set(again) == {1}
+    assert min(after) > 1
+    assert at_last == after
+
+
+def test_a_cap_never_raises_a_limit_and_leaves_the_environment_as_it_was():
+    environment = dict(os.environ)
+    with threadpool_limits(1), limited_cores(64):
+        assert native_threads() == {1}
+    assert dict(os.environ) == environment
+
+
+def test_a_run_trains_under_its_cap(tmp_path):
+    seen = set()
+    with threadpool_limits(2):
+        privrec.run(
+            privrec.Settings(cores=1, clients=2),
+            dataset=small_dataset(),
+            out=tmp_path / "run",
+            progress=lambda *_: seen.update(native_threads()),
+        )
+    assert seen == {1}
