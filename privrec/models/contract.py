@@ -13,6 +13,9 @@ from privrec.privacy.blocks import Contributions
 from privrec.privacy.clipping import sum_users
 from privrec.privacy.queries import Aggregate, Mechanism, Query, Tensors, Unit
 
+#: A dozen arrays of float64.
+_WORKING_BYTES_PER_ENTRY = 96
+
 
 @dataclass(frozen=True)
 class PublicContext:
@@ -62,6 +65,8 @@ class Model(ABC):
     options_type: ClassVar[type[Options]] = Options
     #: Whether `contributions` computes on the device that it is given. An instance may turn it off.
     uses_device: bool = False
+    #: What a user is advised to do when the model does not fit in memory.
+    lighter_choice: ClassVar[str] = "lower --dim, use --model popularity"
 
     def __init__(self, options: Any, context: PublicContext) -> None:
         """Raise `InputError` here if the options and the context do not go together."""
@@ -75,6 +80,13 @@ class Model(ABC):
     @abstractmethod
     def schedule(self) -> Sequence[Query]:
         """The releases, one for each round, with distinct names."""
+
+    def working_bytes(self) -> int:
+        """The most memory that the model holds at once, apart from a round's sum and messages.
+
+        The default suits a state about as large as the largest query, with its working copies.
+        """
+        return _WORKING_BYTES_PER_ENTRY * max((query.size for query in self.schedule()), default=0)
 
     def initial_state(self, rng: np.random.Generator) -> Tensors:
         """The state before the first round. `rng` is public."""

@@ -47,13 +47,17 @@ class Ease(Model):
 
     options_type = EaseOptions
     options: EaseOptions
+    lighter_choice = "use --model item-cf"
 
     def __init__(self, options: Any, context: PublicContext) -> None:
         super().__init__(options, context)
-        check_gram_fits(len(context.catalogue), options, "use --model item-cf")
+        check_gram_fits(len(context.catalogue), options, self.lighter_choice)
 
     def describe(self) -> str:
         return "EASE" if self.context.noise == 0 else "EASE on a denoised Gram matrix"
+
+    def working_bytes(self) -> int:
+        return 0  # the solver reuses the room that the round's messages leave
 
     def schedule(self) -> Sequence[Query]:
         items = len(self.context.catalogue)

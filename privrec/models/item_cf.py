@@ -79,6 +79,7 @@ class ItemCf(Model):
 
     options_type = ItemCfOptions
     options: ItemCfOptions
+    lighter_choice = "keep fewer frequent items"
 
     def __init__(self, options: Any, context: PublicContext) -> None:
         super().__init__(options, context)
@@ -91,7 +92,7 @@ class ItemCf(Model):
                 f"{options.spell('item_choice')}=none keeps every item, so leave out "
                 f"{options.spell('frequent_items')}"
             )
-        check_gram_fits(self.head_size, options, "keep fewer frequent items")
+        check_gram_fits(self.head_size, options, self.lighter_choice)
 
     def describe(self) -> str:
         scorer = "cosine kNN (the paper's scorer)"
@@ -99,6 +100,9 @@ class ItemCf(Model):
             fit = "the shared kernel scorer" if self.context.noise else "EASE"
             scorer = f"regression by {fit} (stronger than the paper's cosine kNN)"
         return f"item CF on {self.head_size:,} items, {scorer}"
+
+    def working_bytes(self) -> int:
+        return 0  # the solver reuses the room that the round's messages leave
 
     def schedule(self) -> Sequence[Query]:
         share = popularity_share(self.context)

@@ -16,6 +16,7 @@ from privrec.runs.federation import Federation
 from privrec.server.app import Progress, Trained, coordinate, server_app
 from privrec.strategies.planning import plan_run
 from privrec.strategies.recommender import load_strategy
+from privrec.studies.memory_check import check_memory
 
 
 def host_of(federation: Federation, ledger_folder: Path | None) -> Host:
@@ -51,7 +52,7 @@ def plan_of(federation: Federation) -> tuple[Model, PrivacyPlan]:
 def check_plan(federation: Federation) -> None:
     """Raise any `InputError` that training would, before an engine starts or a folder is made."""
     parse_pins(federation.settings.gpus, len(federation.shards))
-    plan_of(federation)
+    check_memory(federation.settings, *plan_of(federation))
 
 
 def train_on(grid: Grid, federation: Federation, progress: Progress | None = None) -> Trained:

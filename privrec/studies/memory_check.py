@@ -1,0 +1,41 @@
+"""Refusing a model that cannot fit in memory, before it starts."""
+
+from privrec.core.cores import usable_cores
+from privrec.core.errors import InputError
+from privrec.core.memory import memory_limit, resident_bytes
+from privrec.core.settings import Settings
+from privrec.models.contract import Model
+from privrec.privacy.plan import PrivacyPlan
+
+#: For each entry of a release: the server's sum, and one reply from its making to its reading.
+_BYTES_PER_ENTRY = 42
+#: What each Ray worker adds for each entry: its own reply, and that reply's copies in transit.
+_WORKER_BYTES_PER_ENTRY = 32
+#: Batches of scores and the shared scorer's kernel, which stop growing with the catalogue.
+_FIXED_BYTES = 250 * 10**6
+
+
+def check_memory(settings: Settings, model: Model, plan: PrivacyPlan) -> None:
+    """Raise `InputError` if this machine, or this process's cgroup, is too small for the run."""
+    needed = resident_bytes() + _FIXED_BYTES + estimate_bytes(settings, model, plan)
+    if needed <= (limit := memory_limit()):
+        return
+    fewer_workers = "lower --cores, " if _local_workers(settings, plan) > 1 else ""
+    raise InputError(
+        f"--model {settings.model} on {len(model.context.catalogue):,} items needs about "
+        f"{needed / 1e9:,.1f} GB of memory, and {limit / 1e9:,.1f} GB is the limit here: "
+        f"{model.lighter_choice}, {fewer_workers}or drop rare items with --min-count"
+    )
+
+
+def estimate_bytes(settings: Settings, model: Model, plan: PrivacyPlan) -> int:
+    """The part of this machine's peak that grows with the model."""
+    entries = max((round_.query.size for round_ in plan.rounds), default=0)
+    per_entry = _BYTES_PER_ENTRY + _WORKER_BYTES_PER_ENTRY * _local_workers(settings, plan)
+    return per_entry * entries + model.working_bytes()
+
+
+def _local_workers(settings: Settings, plan: PrivacyPlan) -> int:
+    if settings.engine != "ray" or settings.ray_address:
+        return 0
+    return min(len(plan.clients), settings.cores or usable_cores(), usable_cores())
