@@ -23,6 +23,15 @@ def recommend(
         ),
     ] = None,
     k: Annotated[int, typer.Option("-k", help="How many items.")] = 10,
+    rerank: Annotated[
+        str | None,
+        typer.Option(
+            help="Calibrate the list: none, genre or popularity. For --user, as the run did."
+        ),
+    ] = None,
+    rerank_strength: Annotated[
+        float | None, typer.Option(metavar="X", help="Calibration's weight, from 0 to 1.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Recommend items to a known user, or to a new one from the release alone."""
@@ -32,12 +41,14 @@ def recommend(
     from privrec.runs.release import load_release
 
     if user is not None:
-        items = load_run(folder).recommend(user, k)
+        items = load_run(folder).recommend(user, k, rerank=rerank, rerank_strength=rerank_strength)
     else:
         words = next(csv.reader([(liked or "").replace("\n", ",")], skipinitialspace=True), [])
         if not any(words):
             raise InputError("--liked is empty: give item ids, separated by commas")
-        items = load_release(folder).recommend(filter(None, words), k)
+        items = load_release(folder).recommend(
+            filter(None, words), k, rerank=rerank, rerank_strength=rerank_strength
+        )
     if as_json:
         print_json([asdict(item) for item in items])
         return

@@ -1,1 +1,1 @@
-"""Accuracy and diversity, as plain functions on arrays."""
+"""Accuracy, diversity and bias, as plain functions on arrays."""

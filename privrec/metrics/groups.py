@@ -19,21 +19,29 @@ def head_items(histories: sparse.csr_array) -> np.ndarray:
     return is_head
 
 
+def taste_groups(histories: sparse.csr_array, is_head: np.ndarray) -> dict[str, np.ndarray]:
+    """Niche, diverse and blockbuster users, who divide everyone who has a history."""
+    counts = np.diff(histories.indptr)
+    share = (histories @ is_head.astype(np.float64)) / np.maximum(counts, 1)
+    return {
+        "niche": (counts > 0) & (share < NICHE_BELOW),
+        "diverse": (share >= NICHE_BELOW) & (share <= BLOCKBUSTER_ABOVE),
+        "blockbuster": share > BLOCKBUSTER_ABOVE,
+    }
+
+
 def user_groups(histories: sparse.csr_array) -> dict[str, np.ndarray]:
     """For each group, whether each user is in it. `histories` is users × items, 0 or 1.
 
-    Niche, diverse and blockbuster users divide everyone who has a history. Users with equally
-    long histories are never told apart, so the light and heavy groups may be small or empty.
+    Users with equally long histories are never told apart, so the light and heavy groups may be
+    small or empty.
     """
     counts = np.diff(histories.indptr)
     active = counts > 0
-    share = (histories @ head_items(histories).astype(np.float64)) / np.maximum(counts, 1)
     ordered = np.sort(counts[active])
     most = ACTIVITY_SHARE * len(ordered)
     return {
-        "niche": active & (share < NICHE_BELOW),
-        "diverse": (share >= NICHE_BELOW) & (share <= BLOCKBUSTER_ABOVE),
-        "blockbuster": share > BLOCKBUSTER_ABOVE,
+        **taste_groups(histories, head_items(histories)),
         "light": active & (np.searchsorted(ordered, counts, side="right") <= most),
         "heavy": active & (len(ordered) - np.searchsorted(ordered, counts) <= most),
     }

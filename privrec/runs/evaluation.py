@@ -1,34 +1,92 @@
 """Judging a model on held-back interactions. Only a simulation can do this: it reads raw data."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from privrec.core.errors import RunError
 from privrec.core.seeds import public_rng
 from privrec.datasets.types import Catalogue, Histories
-from privrec.metrics.accuracy import accuracy_by_user, diversity_by_user
-from privrec.metrics.ranking import NO_ITEM, top_k
+from privrec.metrics.accuracy import accuracy_by_user
+from privrec.metrics.breakdown import Judged, Metrics, Ranking, RatingErrors, breakdown
+from privrec.metrics.ranking import top_k
 from privrec.models.contract import Model, Scorer
 from privrec.privacy.queries import Tensors
 from privrec.runs.federation import Federation
+from privrec.runs.listing import KnownItems, Listed, list_users
+from privrec.runs.reranking import Reranker, build_reranker
+from privrec.runs.scoring import batches
+from privrec.runs.scoring import checked_scores as checked_scores
 
-_SCORES_AT_ONCE = 2**21
+#: Past this many users × items, as many users are judged as it allows, unless the settings say.
+MOST_SCORES = 2_000_000_000
+_SMALLEST_OWN_SAMPLE = 1000
+
+
+@dataclass(frozen=True)
+class Lists:
+    #: The users who were given a list: all, or only the judged where their number is limited.
+    users: np.ndarray
+    #: For each of them, k positions in the data set's catalogue, best first.
+    items: np.ndarray
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    #: Users × k positions in the data set's catalogue, best first.
-    lists: np.ndarray
+    lists: Lists
     #: None where a metric is not defined.
-    metrics: dict[str, float | None]
+    metrics: Metrics
+    #: How many users were judged.
     users: int
+    #: For each group, its number of `users` or `items`, and its `metrics`.
+    groups: dict[str, dict[str, Any]]
+    #: How many could have been judged, if the judged are a sample.
+    sampled_from: int | None
+    notes: list[str]
 
 
 def evaluate_model(federation: Federation, model: Model, state: Tensors) -> Evaluation:
     """Judge a finished state as the settings ask."""
-    return evaluate(federation, model.scorer(state), model.context.catalogue)
+    scorer, known, scale = model.scorer(state), model.context.catalogue, model.context.rating_scale
+    reranker = build_reranker(federation.settings, scorer, known, state, scale)
+    return evaluate(federation, scorer, known, reranker)
+
+
+def evaluate(
+    federation: Federation, scorer: Scorer, known: Catalogue, reranker: Reranker | None = None
+) -> Evaluation:
+    """Judge a scorer over the items that it knows.
+
+    Without a `reranker`, one is built from the scorer alone, which has no released popularity to
+    offer: `evaluate_model` gives the lists that the release would.
+    """
+    settings, dataset = federation.settings, federation.dataset
+    catalogue = dataset.catalogue
+    reranker = reranker or build_reranker(settings, scorer, known, {}, dataset.rating_scale)
+    users, eligible = np.arange(len(dataset.user_ids)), np.flatnonzero(federation.held_back.counts)
+    if most := settings.evaluate_users or user_limit(len(users), len(known)):
+        users = _sample(federation, eligible, most, "evaluated users")
+    listed = list_users(federation, scorer, KnownItems(known, catalogue), reranker, users)
+    judged = _judged(federation, users, listed)
+    training = federation.split.train.matrix
+    if not (trains := federation.client_of_user >= 0).all():
+        training = training[np.flatnonzero(trains)]
+    metrics, groups = breakdown(judged, training, catalogue.categories, catalogue.tags)
+    count, notes = len(judged.full.lists), []
+    if count < len(eligible) and settings.evaluate_users is None:
+        notes.append(
+            f"Users × items is above {MOST_SCORES:,}, so a random sample of {count:,} users was "
+            f"judged. --evaluate-users {len(eligible)} judges all."
+        )
+    sampled_from = len(eligible) if count < len(eligible) else None
+    return Evaluation(Lists(users, listed.lists), metrics, count, groups, sampled_from, notes)
+
+
+def user_limit(users: int, items: int) -> int | None:
+    """The most users to judge when the settings do not say, or None to rank for everyone."""
+    if users * items <= MOST_SCORES:
+        return None
+    return max(_SMALLEST_OWN_SAMPLE, MOST_SCORES // items)
 
 
 def validation_ndcg(
@@ -38,90 +96,46 @@ def validation_ndcg(
 
     It reads no test data and never re-ranks. It is NaN if no such user has a validation item.
     """
-    settings, split = federation.settings, federation.split
+    split, k = federation.split, federation.settings.top_k
     eligible = np.flatnonzero((split.valid.counts > 0) & (federation.client_of_user >= 0))
     if not len(eligible):
         return float("nan")
-    rng = public_rng(settings.seed_of_public_choices, "validation users")
-    sample = np.sort(rng.permutation(eligible)[:users])
-    position = {item_id: i for i, item_id in enumerate(federation.dataset.catalogue.item_ids)}
-    columns = np.array([position[item_id] for item_id in known.item_ids])
-    history = split.train.take(sample).take_items(columns)
-    lists, _ = _rank(scorer, history, history.matrix, Histories(history.matrix), settings.top_k)
-    lists = np.where(lists == NO_ITEM, NO_ITEM, columns[lists])
-    return float(accuracy_by_user(lists, split.valid.matrix[sample])["ndcg"].mean())
+    sample = _sample(federation, eligible, users, "validation users")
+    items = KnownItems(known, federation.dataset.catalogue)
+    history = items.of(split.train.take(sample))
+    parts = map(history.take, batches(len(sample), len(known)))
+    lists = np.concatenate([top_k(checked_scores(scorer, part), part.matrix, k) for part in parts])
+    by_user = accuracy_by_user(items.in_catalogue(lists), split.valid.matrix[sample])
+    return float(by_user["ndcg"].mean())
 
 
-def evaluate(federation: Federation, scorer: Scorer, known: Catalogue) -> Evaluation:
-    """Rank, for each user, every item that the model knows and the user has not seen."""
-    settings, split, catalogue = federation.settings, federation.split, federation.dataset.catalogue
-    k, history = settings.top_k, split.train
-    truth, seen = split.valid, history.matrix
-    if settings.evaluate_on == "test":
-        truth, seen = split.test, seen + split.valid.matrix
-    rated, columns = truth, np.arange(len(catalogue))
-    if known.item_ids != catalogue.item_ids:  # a private choice of items: the rest count as misses
-        position = {item_id: index for index, item_id in enumerate(catalogue.item_ids)}
-        columns = np.array([position[item_id] for item_id in known.item_ids])
-        history, rated, seen = (
-            history.take_items(columns),
-            truth.take_items(columns),
-            seen[:, columns],
-        )
-
-    lists, errors = _rank(scorer, history, seen, rated, k)
-    lists = np.where(lists == NO_ITEM, NO_ITEM, columns[lists])
-    judged = np.flatnonzero(truth.counts)
-    by_user = accuracy_by_user(lists[judged], truth.matrix[judged])
-    features = catalogue.categories if catalogue.categories.nnz else catalogue.tags
-    by_user["ds"] = diversity_by_user(lists[judged], features)
-    metrics = {f"{name}@{k}": _mean(values) for name, values in by_user.items()}
-    if len(errors):
-        metrics["rmse"], metrics["mae"] = _root_mean_square(errors), _mean(np.abs(errors))
-        metrics["rmse_of_user_mean"] = _root_mean_square(_errors_of_user_mean(split.train, rated))
-    return Evaluation(lists, metrics, len(judged))
+def _sample(federation: Federation, users: np.ndarray, size: int, purpose: str) -> np.ndarray:
+    rng = public_rng(federation.settings.seed_of_public_choices, purpose)
+    return np.sort(rng.permutation(users)[:size])
 
 
-def checked_scores(scorer: Scorer, histories: Histories) -> np.ndarray:
-    scores = scorer.scores(histories)
-    if scores.shape != histories.matrix.shape or not np.isfinite(scores).all():
-        raise RunError(
-            "the model's scores are not finite, or not users × items. If training diverged, "
-            "lower --server-rate"
-        )
-    return scores
+def _judged(federation: Federation, users: np.ndarray, listed: Listed) -> Judged:
+    """What was listed for those of these users who have a held-back item."""
+    rows = np.flatnonzero(federation.held_back.counts[users])
+    history, truth = (
+        part.take(users[rows]) for part in (federation.split.train, federation.held_back)
+    )
+    sampled = {
+        name: Ranking(each.lists[rows], each.relevant[rows])
+        for name, each in listed.sampled.items()
+    }
+    errors = None if listed.predicted is None else _errors(history, truth, listed.predicted)
+    return Judged(history.matrix, Ranking(listed.lists[rows], truth.matrix), sampled, errors)
 
 
-def _rank(
-    scorer: Scorer, history: Histories, seen: sparse.csr_array, rated: Histories, k: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each user's list, and the error of each predicted rating."""
-    lists, errors = [], [np.empty(0)]
-    batch_size = max(1, _SCORES_AT_ONCE // history.matrix.shape[1])
-    for start in range(0, len(history), batch_size):
-        users = slice(start, start + batch_size)
-        batch = history.take(users)
-        lists.append(top_k(checked_scores(scorer, batch), seen[users], k))
-        if rated.ratings is not None and (predicted := scorer.ratings(batch)) is not None:
-            actual = rated.take(users)
-            rows = np.repeat(np.arange(len(actual)), actual.counts)
-            errors.append(predicted[rows, actual.matrix.indices] - actual.ratings)
-    return np.concatenate(lists), np.concatenate(errors)
-
-
-def _errors_of_user_mean(history: Histories, rated: Histories) -> np.ndarray:
-    """The baseline for ratings: it needs no training, so it costs no privacy."""
-    users = np.repeat(np.arange(len(history)), history.counts)
+def _errors(history: Histories, truth: Histories, predicted: np.ndarray) -> RatingErrors:
+    """The model's errors, and those of a baseline that needs no training: the user's own mean."""
+    rows = np.arange(len(history))
     with np.errstate(invalid="ignore"):  # NaN for a user with no history
-        means = np.bincount(users, history.ratings, len(history)) / history.counts
-    return np.repeat(means, rated.counts) - rated.ratings
-
-
-def _root_mean_square(values: np.ndarray) -> float | None:
-    mean = _mean(values**2)
-    return None if mean is None else mean**0.5
-
-
-def _mean(values: np.ndarray) -> float | None:
-    defined = values[~np.isnan(values)]
-    return float(defined.mean()) if len(defined) else None
+        means = np.bincount(np.repeat(rows, history.counts), history.ratings, len(rows))
+        means = means / history.counts
+    users = np.repeat(rows, truth.counts)
+    baseline = np.where(np.isnan(predicted), np.nan, means[users])
+    return RatingErrors(
+        users, truth.matrix.indices, predicted - truth.ratings, baseline - truth.ratings
+    )

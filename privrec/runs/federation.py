@@ -9,6 +9,7 @@ from privrec.core.errors import InputError
 from privrec.core.seeds import public_rng
 from privrec.core.settings import DEFAULT_CLIENTS, Settings
 from privrec.datasets import Dataset, Split, load_dataset, shard_users, split_dataset
+from privrec.datasets.types import Catalogue, Histories
 from privrec.privacy.budgets import client_budgets, read_budgets
 from privrec.privacy.plan import ClientProfile
 
@@ -27,6 +28,11 @@ class Federation:
     @property
     def profiles(self) -> list[ClientProfile]:
         return [ClientProfile(len(u), e) for u, e in zip(self.shards, self.budgets, strict=True)]
+
+    @property
+    def held_back(self) -> Histories:
+        """The part of the split that the model is judged on."""
+        return self.split.test if self.settings.evaluate_on == "test" else self.split.valid
 
     @property
     def client_of_user(self) -> np.ndarray:
@@ -62,6 +68,8 @@ def federate(settings: Settings, dataset: Dataset | None = None) -> Federation:
         listed = len(read_budgets(settings.budgets))
     if dataset is None:
         dataset = load_dataset(settings)
+    if settings.rerank == "genre":
+        check_categories(dataset.catalogue)
     seed = settings.seed_of_public_choices
     split = split_dataset(dataset, settings, seed)
     if not getattr(split, settings.evaluate_on).matrix.nnz:
@@ -79,6 +87,14 @@ def federate(settings: Settings, dataset: Dataset | None = None) -> Federation:
     names = list(dataset.client_names or map(str, range(clients)))
     budgets = client_budgets(settings, names, [len(users) for users in shards])
     return Federation(settings, dataset, split, shards, names, budgets)
+
+
+def check_categories(catalogue: Catalogue) -> None:
+    if not catalogue.categories.nnz:
+        raise InputError(
+            "--rerank genre needs item categories, and these items have none: train with an item "
+            "file that has genres or categories (--items), or use --rerank popularity"
+        )
 
 
 def _members(users: int, holdout: float, seed: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from privrec.core.errors import InputError
+from privrec.core.evaluation_settings import RerankSettings
 from privrec.core.files import damaged, read_json
 from privrec.core.settings import Settings
 from privrec.core.text import as_id
@@ -33,6 +34,11 @@ class Run:
         return self.result["metrics"]
 
     @property
+    def groups(self) -> dict[str, dict[str, Any]]:
+        """Each group's size and metrics. Empty if the result has none."""
+        return self.result.get("groups", {})
+
+    @property
     def privacy(self) -> dict[str, Any]:
         return self.result["privacy"]
 
@@ -44,11 +50,21 @@ class Run:
     def release(self) -> Release:
         return load_release(self.folder / RELEASE)
 
-    def recommend(self, user_id: str, k: int = 10) -> list[Recommendation]:
-        """A known user's list, as it was evaluated. This reads `private/`."""
-        parts = ("train", "valid") if self.result["config"]["evaluate_on"] == "test" else ("train",)
+    def recommend(
+        self,
+        user_id: str,
+        k: int = 10,
+        *,
+        rerank: str | None = None,
+        rerank_strength: float | None = None,
+    ) -> list[Recommendation]:
+        """A known user's list, as it was evaluated unless told otherwise. This reads `private/`."""
+        config = self.result["config"]
+        stored = {name: config[name] for name in RerankSettings.model_fields if name in config}
+        reranking = RerankSettings(**stored).overridden(rerank, rerank_strength)
+        parts = ("train", "valid") if config["evaluate_on"] == "test" else ("train",)
         history, seen = read_history(self.folder / PRIVATE, self.release, as_id(user_id), parts)
-        return self.release.recommend_from(history, seen, k)
+        return self.release.recommend_from(history, seen, k, reranking)
 
     def federation(self) -> Federation:
         """The run's users, split and shards, over the released catalogue. Not public API."""

@@ -15,17 +15,18 @@ from privrec.core.files import damaged
 from privrec.core.settings import Settings
 from privrec.datasets.types import PART_NAMES, Dataset, Histories, Split
 from privrec.metrics.ranking import NO_ITEM
+from privrec.runs.evaluation import Lists
 from privrec.runs.federation import Federation
 from privrec.runs.release import Release
 
 _SPLIT, _USERS, _RECOMMENDATIONS = "split.parquet", "users.parquet", "recommendations.parquet"
 
 
-def write_private(folder: Path, federation: Federation, lists: np.ndarray) -> None:
+def write_private(folder: Path, federation: Federation, lists: Lists) -> None:
     dataset = federation.dataset
     users, items = pa.array(dataset.user_ids), pa.array(dataset.catalogue.item_ids)
     count = len(dataset.user_index)
-    listed_user, position = np.nonzero(lists != NO_ITEM)
+    listed_user, position = np.nonzero(lists.items != NO_ITEM)
     tables = {
         _SPLIT: {
             "user_id": users.take(dataset.user_index),
@@ -35,8 +36,8 @@ def write_private(folder: Path, federation: Federation, lists: np.ndarray) -> No
         },
         _USERS: {"user_id": users, "client": federation.client_of_user},
         _RECOMMENDATIONS: {
-            "user_id": users.take(listed_user),
-            "item_id": items.take(lists[listed_user, position]),
+            "user_id": users.take(lists.users[listed_user]),
+            "item_id": items.take(lists.items[listed_user, position]),
             "rank": position + 1,
         },
     }

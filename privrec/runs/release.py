@@ -1,7 +1,7 @@
 """The public model: what `release/` holds, and recommending from it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from scipy import sparse
 
 from privrec.core.errors import InputError
+from privrec.core.evaluation_settings import RerankSettings
 from privrec.core.files import damaged, read_json, write_atomically, write_json
 from privrec.core.text import as_id
 from privrec.datasets import stored_catalogue
@@ -20,7 +21,8 @@ from privrec.metrics.ranking import NO_ITEM, top_k
 from privrec.models.contract import Model, PublicContext, Scorer
 from privrec.models.registry import build_model
 from privrec.privacy.queries import Tensors
-from privrec.runs.evaluation import checked_scores
+from privrec.runs.reranking import Reranker, build_reranker
+from privrec.runs.scoring import checked_scores
 
 RELEASE_FORMAT = 1
 _STATE = "state/"
@@ -55,8 +57,23 @@ class Release:
     def item_positions(self) -> dict[str, int]:
         return {item_id: index for index, item_id in enumerate(self.catalogue.item_ids)}
 
-    def recommend(self, liked: Iterable[str], k: int = 10) -> list[Recommendation]:
-        """The best k other items for someone who liked these, as if with the highest rating."""
+    @cached_property
+    def _rerankers(self) -> dict[str, Reranker]:
+        return {}
+
+    def recommend(
+        self,
+        liked: Iterable[str],
+        k: int = 10,
+        *,
+        rerank: str | None = None,
+        rerank_strength: float | None = None,
+    ) -> list[Recommendation]:
+        """The best k other items for someone who liked these, as if with the highest rating.
+
+        `rerank` is `"genre"` or `"popularity"`, to calibrate the list to the liked items.
+        """
+        reranking = RerankSettings().overridden(rerank, rerank_strength)
         item_ids = list(
             dict.fromkeys(map(as_id, [liked] if isinstance(liked, str | int) else liked))
         )
@@ -69,19 +86,28 @@ class Release:
         scale = self.model.context.rating_scale
         ratings = None if scale is None else np.full(len(items), scale[1])
         history = Histories.from_pairs(0 * items, items, (1, len(self.catalogue)), ratings)
-        return self.recommend_from(history, history.matrix, k)
+        return self.recommend_from(history, history.matrix, k, reranking)
 
     def recommend_from(
-        self, history: Histories, seen: sparse.csr_array, k: int
+        self, history: Histories, seen: sparse.csr_array, k: int, reranking: RerankSettings
     ) -> list[Recommendation]:
         if k < 1:
             raise InputError(f"-k is {k}: ask for at least one item")
         catalogue, scores = self.catalogue, checked_scores(self.scorer, history)
+        reranker, k = self._reranker(reranking), min(k, len(catalogue))
+        candidates = top_k(scores, seen, reranker.candidates_for(k))
         return [
             Recommendation(rank, catalogue.item_ids[i], catalogue.titles[i], float(scores[0, i]))
-            for rank, i in enumerate(top_k(scores, seen, min(k, len(catalogue)))[0], 1)
+            for rank, i in enumerate(reranker.lists(candidates, scores, history, k)[0], 1)
             if i != NO_ITEM
         ]
+
+    def _reranker(self, settings: RerankSettings) -> Reranker:
+        if settings.rerank not in self._rerankers:
+            self._rerankers[settings.rerank] = build_reranker(
+                settings, self.scorer, self.catalogue, self.state, self.model.context.rating_scale
+            )
+        return replace(self._rerankers[settings.rerank], strength=settings.rerank_strength)
 
     def save(self, folder: Path) -> None:
         context = self.model.context

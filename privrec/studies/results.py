@@ -48,15 +48,22 @@ def build_result(
             "split": federation.split.summary(),
             "users_held_out": len(dataset.user_ids) - trained.plan.users,
             "users_evaluated": evaluation.users,
+            "evaluated_on_sample": evaluation.sampled_from is not None,
+            "users_evaluable": evaluation.sampled_from or evaluation.users,
         },
         "metrics": evaluation.metrics,
+        "groups": evaluation.groups,
         "timing": {
             "total_s": seconds,
             "per_round_s": per_round,
             "per_epoch_s": per_round / (getattr(trained.model.options, "epochs", None) or 1),
         },
         "privacy": privacy_statement(settings, dataset, trained.plan, events),
-        "notes": [*_ignored_flags(federation), *_training_notes(federation, trained)],
+        "notes": [
+            *_ignored_flags(federation),
+            *_training_notes(federation, trained),
+            *evaluation.notes,
+        ],
         "clients": clients,
         "rounds": [
             {
@@ -99,6 +106,8 @@ def _ignored_flags(federation: Federation) -> list[str]:
         reasons |= dict.fromkeys(_NEED_PRIVACY, privacy)
     if settings.privacy != "secure":
         reasons |= dict.fromkeys(("dropouts", "colluders"), privacy)
+    if settings.rerank == "none":
+        reasons["rerank_strength"] = "no --rerank"
     if settings.total_epsilon is None:
         reasons["budget_split"] = "no --total-epsilon"
     if settings.split in ("last", "given") or (settings.split == "auto" and has_parts):

@@ -1,17 +1,20 @@
 """A finished run in a few lines of plain text."""
 
+from collections.abc import Collection
+
 from privrec.core.text import counted, printable
+from privrec.metrics.breakdown import Metrics
 from privrec.runs.folder import Run
+
+_BIAS = ("miscalibration", "popularity_lift", "novelty", "coverage", "dpf", "exposure_gap")
+_OF_SAMPLED = ("ndcg", "hr")
+_OF_GROUP = {"users": ("ndcg", "miscalibration", "popularity_lift"), "items": ("ndcg", "coverage")}
 
 
 def summarise(run: Run) -> list[str]:
     result, privacy = run.result, run.privacy
     data, config = result["dataset"], result["config"]
     label = " (SYNTHETIC data, not real ratings)" if data["synthetic"] else ""
-    figures = (
-        f"{name} {'not defined' if value is None else format(value, '.4f')}"
-        for name, value in sorted(run.metrics.items(), key=lambda entry: entry[0][:4] != "ndcg")
-    )
     rows = [
         (
             "Data",
@@ -29,15 +32,54 @@ def summarise(run: Run) -> list[str]:
             f"{counted(config['clients'], 'client')}, {counted(len(result['rounds']), 'round')}, "
             f"{result['timing']['total_s']:.1f} s in all",
         ),
-        (
-            "Judged on",
-            f"the {config['evaluate_on']} items of {data['users_evaluated']:,} users, "
-            "ranking the whole catalogue",
-        ),
-        ("Accuracy", ", ".join(figures)),
+        ("Judged on", _protocol(run)),
+        *_figures(run),
         ("Privacy", privacy["guarantee"]),
         *(("Warning", warning) for warning in privacy["warnings"]),
         *(("Note", note) for note in result["notes"]),
         ("Saved in", str(run.folder.absolute())),
     ]
     return [f"{title:<10} {printable(text)}" for title, text in rows]
+
+
+def _protocol(run: Run) -> str:
+    data, config = run.result["dataset"], run.result["config"]
+    users = counted(data["users_evaluated"], "user")
+    if data.get("evaluated_on_sample"):
+        users = (
+            f"a random SAMPLE of {data['users_evaluated']:,} of {data['users_evaluable']:,} users"
+        )
+    text = f"the {config['evaluate_on']} items of {users}, ranking the whole catalogue"
+    if config.get("rerank", "none") != "none":
+        text += f", re-ranked by {config['rerank']} at strength {config['rerank_strength']:g}"
+    return text
+
+
+def _figures(run: Run) -> list[tuple[str, str]]:
+    full = {name: value for name, value in run.metrics.items() if "[" not in name}
+    sampled = {name: value for name, value in run.metrics.items() if name not in full}
+    accuracy = {_kind(name) for name in full} - set(_BIAS)
+    rows = [
+        ("Accuracy", _shown(full, accuracy)),
+        ("Sampled", _shown(sampled, _OF_SAMPLED)),
+        ("Bias", _shown(full, _BIAS)),
+    ]
+    for name, group in run.groups.items():
+        unit = "users" if "users" in group else "items"
+        figures = _shown({key: group["metrics"][key] for key in full}, _OF_GROUP[unit])
+        title = "Groups" if name == next(iter(run.groups)) else ""
+        rows.append((title, f"{name}, {counted(group[unit], unit[:-1])}: {figures}"))
+    return [(title, text) for title, text in rows if text]
+
+
+def _shown(metrics: Metrics, kinds: Collection[str]) -> str:
+    """The metrics of these kinds, NDCG first."""
+    return ", ".join(
+        f"{name} {'not defined' if value is None else format(value, '.4f')}"
+        for name, value in sorted(metrics.items(), key=lambda entry: _kind(entry[0]) != "ndcg")
+        if _kind(name) in kinds
+    )
+
+
+def _kind(metric: str) -> str:
+    return metric.partition("@")[0]
