@@ -7,6 +7,7 @@ import typer
 
 from privrec.cli.flags import with_settings
 from privrec.cli.output import print_json, progress_bar
+from privrec.cli.startup import lasting_imports
 from privrec.core.settings import Settings, merge_values, parse_assignments, read_toml
 
 RunFile = Annotated[
@@ -38,8 +39,9 @@ def run(
 ) -> None:
     """Train a model, evaluate it, and write its release and privacy statement."""
     settings = gather_settings(file, values, assignments)
-    from privrec.studies import single
-    from privrec.studies.summary import summarise
+    with lasting_imports():
+        from privrec.studies import single
+        from privrec.studies.summary import summarise
 
     with progress_bar("Rounds") as progress:
         finished = single.run(settings, out=out, overwrite=overwrite, progress=progress)

@@ -15,10 +15,12 @@ import pytest
 import ray
 import torch
 from helpers import COUNTS, federation, small_dataset
+from threadpoolctl import threadpool_info
 
 import privrec
 from privrec import InputError, RunError, Settings
 from privrec.core.engine_settings import EngineSettings
+from privrec.datasets import Histories
 from privrec.engines.ray_grid import RayGrid
 from privrec.engines.ray_session import keep_ray_local
 from privrec.studies.training import host_of, train_on
@@ -159,6 +161,27 @@ class TestOnACluster:
         device = "cuda:1" if torch.cuda.device_count() > 1 else "cpu"
         assert [(client["gpu"], client["device"]) for client in clients] == [("1", device)] * 2
         assert ray.is_initialized()
+
+    def test_a_shard_travels_to_its_worker_once(self, monkeypatch):
+        sent = []
+
+        def pickled(histories):
+            sent.append(len(histories))
+            return vars(histories)
+
+        monkeypatch.setattr(Histories, "__getstate__", pickled, raising=False)
+        job = federation(model=COUNTS, clients=5, rounds=3, gpus="none", sharding="size")
+        with closing(RayGrid(host_of(job, None))) as grid:
+            assert grid.workers == 2
+            assert len(train_on(grid, job).history) == 3
+        assert sorted(sent) == sorted(map(len, job.shards))
+
+    def test_cores_caps_the_workers_and_their_threads(self):
+        job = federation(model=COUNTS, clients=4, gpus="none", cores=1)
+        with closing(RayGrid(host_of(job, None))) as grid:
+            assert grid.workers == 1
+            ask = grid._workers[0].__ray_call__.remote(lambda _: threadpool_info())
+            assert {pool["num_threads"] for pool in ray.get(ask)} == {1}
 
     def test_a_dead_worker_is_an_error_and_not_a_hang(self):
         job = federation(model=COUNTS, clients=1, gpus="none")
