@@ -7,7 +7,7 @@ from privrec.metrics.bias import SMOOTHING, list_matrix, row_shares
 from privrec.metrics.ranking import NO_ITEM
 
 #: Popularity classes end at these shares of the catalogue, from the most popular item down.
-POPULARITY_CLASS_ENDS = (0.05, 0.2)
+POPULARITY_CLASS_ENDS = (0.02, 0.06, 0.2, 0.4)
 
 
 def popularity_classes(popularity: np.ndarray) -> sparse.csr_array:
