@@ -70,13 +70,20 @@ def released_popularity(
 ) -> np.ndarray:
     """Numbers that order the items by popularity, from the released model alone.
 
-    They are the state's own popularity (or that of a hybrid's part) if it has one, and else each
-    item's mean standard score over made-up users.
+    They are the state's own popularity (or that of a hybrid's part); failing that, the scores for
+    an empty history; and if those are all equal, the mean standard scores of made-up users.
     """
     for name in sorted(state):
         if name.rpartition(".")[2] == POPULARITY and state[name].shape == (items,):
             return state[name]
-    histories = _generic_histories(items, rating_scale)
+    nothing = Histories(sparse.csr_array((1, items)), None if rating_scale is None else np.empty(0))
+    if np.ptp(for_nobody := checked_scores(scorer, nothing)[0]) > 0:
+        return for_nobody
+    return _mean_standard_scores(scorer, _generic_histories(items, rating_scale))
+
+
+def _mean_standard_scores(scorer: Scorer, histories: Histories) -> np.ndarray:
+    items = histories.matrix.shape[1]
     total = np.zeros(items)
     for users in batches(len(histories), items):
         batch = histories.take(users)

@@ -140,8 +140,10 @@ def test_a_states_own_popularity_is_used(model, name):
     assert released_popularity(None, 80, done.state, None) is done.state[name]
 
 
-def test_otherwise_popularity_is_read_from_the_scores():
-    job = federation(model="ease", privacy="none", clients=1)
+@pytest.mark.parametrize("model", ["subspace", "ease"])
+def test_otherwise_popularity_is_read_from_the_scores(model):
+    """For an empty history, the first scores by popularity and the second gives all items 0."""
+    job = federation(model=model, privacy="none", clients=1)
     done = train(job)[0]
-    found = released_popularity(done.model.scorer(done.state), 80, done.state, (1, 5))
+    found = released_popularity(done.model.scorer(done.state), 80, {}, (1, 5))
     assert stats.spearmanr(found, job.split.train.matrix.sum(axis=0)).statistic > 0.8
