@@ -15,6 +15,7 @@ from privrec.core.errors import BudgetExceededError
 from privrec.core.messages import (
     BUDGET_REFUSED,
     CLIENT_FAILED,
+    KEPT,
     RoundConfig,
     find_record,
     from_record,
@@ -67,6 +68,7 @@ def _profile(client: Client, _place: Placement, _request: RecordDict, node: Cont
         "num-partitions": int(node.node_config["num-partitions"]),
         "num-examples": client.profile.users,
         "epsilon": client.profile.epsilon,
+        **({"num-records": client.profile.records} if client.profile.records else {}),
     }
     return RecordDict({"metrics": MetricRecord(dict(profile))})
 
@@ -75,17 +77,19 @@ def _choose_items(client: Client, *_: Any) -> RecordDict:
     return RecordDict({"config": ConfigRecord({"item-ids": json.dumps(client.choose_items())})})
 
 
-def _train(client: Client, placement: Placement, request: RecordDict, _node: Context) -> RecordDict:
+def _train(client: Client, placement: Placement, request: RecordDict, node: Context) -> RecordDict:
     if client.settings.privacy == "secure" and client.settings.masks:
         raise PermissionError("a share of the noise protects nobody without masks")
     reply = RecordDict()
-    reply["arrays"] = to_record({"update": _update(client, placement, request, reply)})
+    reply["arrays"] = to_record({"update": _update(client, placement, request, reply, node)})
     return reply
 
 
 def _train_secure(
     client: Client, placement: Placement, request: RecordDict, node: Context
 ) -> RecordDict:
+    if client.settings.privacy != "secure":
+        raise PermissionError("this client was not set up for secure sums")
     config, reply = RoundConfig.from_record(request["config"]), RecordDict()
     payload: dict[str, Any] = dict(request["secure"])
     saved: Any = node.state.get(_SECURE_STATE, ConfigRecord()).get("state")
@@ -96,7 +100,7 @@ def _train_secure(
         config.query,
         payload,
         saved,
-        lambda: _update(client, placement, request, reply),
+        lambda: _update(client, placement, request, reply, node),
     )
     node.state[_SECURE_STATE] = ConfigRecord({} if state is None else {"state": state})
     reply["secure"] = ConfigRecord(dict(answer))
@@ -104,7 +108,7 @@ def _train_secure(
 
 
 def _update(
-    client: Client, placement: Placement, request: RecordDict, reply: RecordDict
+    client: Client, placement: Placement, request: RecordDict, reply: RecordDict, node: Context
 ) -> np.ndarray:
     """The client's update. The device that it used is noted in `reply`."""
     config = RoundConfig.from_record(request["config"])
@@ -112,6 +116,10 @@ def _update(
     reply["config"] = ConfigRecord({"device": name, "gpu": placement.gpu})
     asked: Any = request.get("terms")
     terms = None if asked is None else Terms(asked["scale"], asked["weight"])
-    return client.update(
-        config, from_record(find_record(request, ArrayRecord, "arrays")), terms, device
-    )
+    state = from_record(find_record(request, ArrayRecord, "arrays"))
+    if not client.host.job(config).queries[config.query].local_steps:
+        return client.update(config, state, terms, device)
+    kept = from_record(find_record(node.state, ArrayRecord, KEPT))
+    change, kept = client.train_locally(config, state, terms, device, kept)
+    node.state[KEPT] = to_record(kept)
+    return change

@@ -3,23 +3,30 @@
 import hashlib
 import json
 from dataclasses import replace
+from functools import cached_property, reduce
 
 import numpy as np
 
-from privrec.client.host import Host
+from privrec.client.host import Host, Job
+from privrec.client.sgd import Steps, take_steps
 from privrec.client.summing import Summer
 from privrec.core.engine_settings import EngineSettings
 from privrec.core.errors import BudgetExceededError
 from privrec.core.evaluation_settings import ONLY_FOR_JUDGING
 from privrec.core.messages import RoundConfig
+from privrec.core.seeds import public_rng
 from privrec.core.settings import Settings
 from privrec.datasets.types import Histories
+from privrec.models.records import RecordModel
+from privrec.privacy.accounting import Event, fits_budget
 from privrec.privacy.item_selection import select_items
 from privrec.privacy.ledger import Ledger, ledger_path
-from privrec.privacy.mechanism import Terms, release
+from privrec.privacy.mechanism import Terms, charged_stream, release
 from privrec.privacy.noise import SecretStreams, pick_top
-from privrec.privacy.plan import Allowance, ClientProfile, selection_event
+from privrec.privacy.plan import Allowance, ClientProfile, flip_event, selection_event
 from privrec.privacy.queries import Query, Tensors
+from privrec.privacy.randomised_response import RELEASE_NAME as FLIPS
+from privrec.privacy.randomised_response import Flipped
 from privrec.privacy.secure_sum import FixedPoint, Topology
 
 # These change where or how a run happens, not what it computes. The shard stands for its files.
@@ -40,7 +47,7 @@ class Client:
         self.index, self.host, self.settings = index, host, host.settings
         shard, folder = host.shards[index], host.ledger_folder
         self.histories = shard.histories
-        self.profile = ClientProfile(len(shard.histories), shard.epsilon)
+        self.profile = ClientProfile.of(self.settings, shard.histories.counts, shard.epsilon)
         path = None if folder is None else ledger_path(folder, index)
         self.ledger = Ledger(path, shard.epsilon, self.settings.delta, self.settings.unit)
         self.streams = SecretStreams(
@@ -70,8 +77,11 @@ class Client:
             histories = histories.take_items(job.item_index)
         seed = settings.seed_of_public_choices
         summer = Summer(job.model, query, state, device, (seed, self.index, config.server_round))
-        if settings.privacy == "none":
-            total = summer.sum(histories, clip=False)
+        if query.local_steps or settings.privacy == "dp-sgd":
+            raise ValueError("local steps are taken by `train_locally`")
+        if not settings.noises_updates:
+            parts = self.flipped.histories() if settings.privacy == "ldp" else [histories]
+            total = reduce(np.add, (summer.sum(part, clip=False) for part in parts))
             exact = pick_top(total, query.picks) if query.noise == "exponential" else total
             return exact.astype(np.float32)
         terms = self._accept(terms, query, config)
@@ -83,6 +93,50 @@ class Client:
         if settings.privacy == "client":
             return noised.astype(np.float32)
         return FixedPoint(config.bound).encode(noised, terms.entry_limit(query, self.profile.users))
+
+    def train_locally(
+        self, config: RoundConfig, state: Tensors, terms: Terms | None, device: str, kept: Tensors
+    ) -> tuple[np.ndarray, Tensors]:
+        """The flat change to the shared parameters, and what to keep for the next round."""
+        settings, job = self.settings, self.host.job(config)
+        query, model = job.queries[config.query], job.model
+        if not isinstance(model, RecordModel) or settings.privacy in ("client", "secure"):
+            raise ValueError("local steps need a RecordModel, and are protected only by dp-sgd")
+        seed = settings.seed_of_public_choices
+        kept = kept or model.initial_users(
+            self.profile.users, public_rng(seed, "users", self.index)
+        )
+        rate_factor = config.rate_factor * model.recipe.rate_decay ** (query.stage - 1)
+        steps = Steps(query.local_steps, query.sample_rate, rate_factor)
+        rng = public_rng(seed, "batches", self.index, config.server_round)
+        if settings.privacy == "dp-sgd":
+            # No weight applies to local steps, so none may lower their price.
+            terms = self._accept(terms and Terms(terms.noise_scale), query, config)
+            event = terms.event(query, settings.unit)
+            self._price_whole_schedule(event, job)
+            inputs = (config, steps, *state.values(), *kept.values(), *self._raw_data())
+            rng = charged_stream(query.name, event, self.ledger, self.streams, inputs)
+            steps = Steps.charged(event, query.clip_norm, rate_factor)
+        data = self.flipped if settings.privacy == "ldp" else self.histories
+        moved, kept = take_steps(model, data, state, kept, steps, rng, device)
+        change = query.flatten({name: moved[name] - state[name] for name in query.shapes})
+        return change.astype(np.float32), kept
+
+    @cached_property
+    def flipped(self) -> Flipped:
+        """The shard after randomised response. Under `ldp`, training reads nothing else."""
+        event = flip_event(self.profile)
+        rng = charged_stream(FLIPS, event, self.ledger, self.streams, self._raw_data())
+        return Flipped.of(self.histories, 1 / event.noise_multiplier, rng)
+
+    def _raw_data(self) -> tuple[object, ...]:
+        matrix = self.histories.matrix
+        return matrix.shape, matrix.indptr, matrix.indices, self.histories.ratings
+
+    def _price_whole_schedule(self, event: Event, job: Job) -> None:
+        """One slow look at the accountant, which then vouches for every round of the run."""
+        steps = sum(query.local_steps for query in job.queries.values())
+        fits_budget([replace(event, count=steps)], self.profile.epsilon, self.settings.delta)
 
     def _accept(self, asked: Terms | None, query: Query, config: RoundConfig) -> Terms:
         """The terms with this client's own count of noise shares. The ledger checks the budget."""

@@ -43,12 +43,14 @@ class Host:
     shards: Mapping[int, Shard]
     #: None keeps ledgers in memory, for a model that is thrown away.
     ledger_folder: Path | None
+    #: Tells this run's releases from those of other runs that share the ledgers.
+    run_id: str = ""
 
     def __post_init__(self) -> None:
         self._job: tuple[object, Job] | None = None
 
     def job(self, config: RoundConfig) -> Job:
-        key = (config.users, config.noise, config.catalogue)
+        key = (config.users, config.noise, config.catalogue, config.records, config.shards)
         if self._job is None or self._job[0] != key:
             self._job = key, self._build_job(config)
         return self._job[1]
@@ -69,6 +71,8 @@ class Host:
             settings.unit,
             self.rating_scale,
             settings.privacy,
+            config.records,
+            config.shards,
         )
         model = build_model(settings.model, model_options(settings), context)
         return Job(model, {query.name: query for query in model.schedule()}, item_index)

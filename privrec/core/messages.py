@@ -24,6 +24,9 @@ CHOOSE_ITEMS = "query.items"
 TRAIN = "train"
 TRAIN_SECURE = "train.secure"
 
+#: The `ArrayRecord` of a node's `Context.state` that local training keeps between rounds.
+KEPT = "kept"
+
 #: The code of an error reply from a client whose ledger refused, and so was not charged.
 BUDGET_REFUSED = 100
 #: Flower's code for a client that raised.
@@ -47,6 +50,11 @@ class RoundConfig:
     #: In a secure round: its clients, and the bound of the fixed-point encoding.
     clients: tuple[int, ...] = ()
     bound: float = 0.0
+    #: `PublicContext.records` and `.shards`.
+    records: int = 0
+    shards: int = 1
+    #: The factor that a schedule on validation data has put on the local learning rate.
+    rate_factor: float = 1.0
 
     def to_record(self) -> ConfigRecord:
         fields = asdict(self)

@@ -29,10 +29,14 @@ class ModelSettings(Flags):
 
 
 class PrivacySettings(Flags):
-    privacy: Literal["none", "client", "secure"] = Field(
-        "secure", description="Who adds noise: nobody, each client in full, or each a share."
+    privacy: Literal["none", "client", "secure", "dp-sgd", "ldp"] = Field(
+        "secure",
+        description="Who adds noise: nobody, each client in full, each a share, each at every "
+        "local step, or each user once.",
     )
-    unit: Literal["user", "client", "interaction"] = Field("user", description="What ε protects.")
+    unit: Literal["user", "client", "interaction"] = Field(
+        "user", description="What ε protects. Under dp-sgd and ldp, by default one record."
+    )
     epsilon: float | None = Field(
         None,
         ge=1e-6,
@@ -65,6 +69,11 @@ class PrivacySettings(Flags):
     private_items: float = Field(
         0, ge=0, lt=1, description="The share of the budget that chooses the catalogue privately."
     )
+
+    @property
+    def noises_updates(self) -> bool:
+        """False without privacy, and under `ldp`, where the data themselves are noised."""
+        return self.privacy not in ("none", "ldp")
 
     @field_validator("budgets", mode="before")
     @classmethod
@@ -113,9 +122,18 @@ class Settings(
             raise ValueError(
                 f"{' and '.join(map(self.spell, budgets))} each set the budget: keep one"
             )
-        if self.privacy == "secure" and self.unit == "client":
+        protects_records = self.privacy in ("dp-sgd", "ldp")
+        if protects_records and "unit" not in self.model_fields_set:
+            # Left unset, so that a copy with another mechanism or model gets its own default.
+            is_user = self.privacy == "dp-sgd" and self.model == "vae"
+            self.__dict__["unit"] = "user" if is_user else "interaction"
+        if self.privacy not in ("none", "client") and self.unit == "client":
             raise ValueError("--unit client needs --privacy client")
-        if self.private_items and (self.privacy == "none" or self.unit != "user"):
+        if self.privacy == "ldp" and self.unit != "interaction":
+            raise ValueError("--privacy ldp protects one interaction: leave --unit out")
+        if self.privacy == "ldp" and self.noise_multiplier is not None:
+            raise ValueError("--privacy ldp flips cells and has no multiplier: give --epsilon")
+        if self.private_items and (self.privacy not in ("client", "secure") or self.unit != "user"):
             raise ValueError("--private-items needs --privacy secure or client, with --unit user")
         if self.ray_address and self.engine != "ray":
             raise ValueError("--ray-address needs --engine ray")

@@ -26,7 +26,10 @@ class LocalGrid(DirectGrid):
     def of(cls, host: Host) -> Self:
         settings, clients = host.settings, len(host.shards)
         # Counting GPUs imports torch, which a model that does not use it should not wait for.
-        is_idle = settings.gpus == "auto" and not model_class(settings.model).uses_device
+        is_idle = (
+            settings.gpus == "auto"
+            and not model_class(settings.model, settings.privacy).uses_device
+        )
         pins = pin_clients("none" if is_idle else settings.gpus, clients, _count_gpus)
         placements = {
             client: Placement() if gpu is None else Placement(str(gpu), gpu)

@@ -30,6 +30,10 @@ class PublicContext:
     unit: Unit = "user"
     rating_scale: tuple[float, float] | None = None
     mechanism: Mechanism = "secure"
+    #: For training by local steps: all clients' interactions, where that is public, else 0; and
+    #: the number of clients. A scorer is told neither.
+    records: int = 0
+    shards: int = 1
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,11 @@ from typing import Any, Literal, get_args
 from scipy.special import log_ndtr
 
 from privrec.privacy.gaussian import gaussian_delta, gaussian_epsilon
+from privrec.privacy.randomised_response import flip_rate
+from privrec.privacy.sampled import History, sampled_epsilon, sampled_fits
 
-EventKind = Literal["gaussian", "laplace", "exponential", "item_selection"]
+EventKind = Literal["gaussian", "laplace", "exponential", "item_selection", "randomised_response"]
+_PURE_KINDS = ("laplace", "randomised_response")
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,9 @@ class Event:
     `noise_multiplier` is the noise's scale over the sensitivity: the standard deviation for
     `gaussian` and `item_selection`, and b for `laplace`. An `exponential` release of `picks`
     items is at least as private as a Gaussian one with this multiplier. An `item_selection` also
-    spends `delta`, the chance that it names an item that one user alone holds.
+    spends `delta`, the chance that it names an item that one user alone holds. For
+    `randomised_response` the multiplier is 1/ε. A `sample_rate` below 1 makes each release a
+    Gaussian step on a secret Poisson batch; sampling clients earns none, as the server sees it.
     """
 
     kind: EventKind
@@ -28,6 +33,7 @@ class Event:
     count: int = 1
     picks: int = 0
     delta: float = 0.0
+    sample_rate: float = 1.0
 
     def __post_init__(self) -> None:
         if not (
@@ -35,16 +41,20 @@ class Event:
             and 0 < self.noise_multiplier < math.inf
             and self.count >= 1
             and 0 <= self.delta < 1
+            and (self.sample_rate == 1 or (0 < self.sample_rate < 1 and self.kind == "gaussian"))
         ):
             raise ValueError(f"not a valid privacy event: {self}")
 
     def to_json(self) -> dict[str, Any]:
-        extra: dict[str, Any] = {"sample_rate": 1.0}  # the server knows whom it sampled
+        extra: dict[str, Any] = {"sample_rate": self.sample_rate}
         if self.kind == "exponential":
             per_pick = epsilon_per_pick(self.noise_multiplier, self.picks)
             extra |= {"picks": self.picks, "epsilon_per_pick": per_pick}
         elif self.kind == "item_selection":
             extra |= {"delta": self.delta}
+        elif self.kind == "randomised_response":
+            epsilon = 1 / self.noise_multiplier
+            extra |= {"epsilon": epsilon, "flip_probability": flip_rate(epsilon)}
         return {
             "kind": self.kind,
             "noise_multiplier": self.noise_multiplier,
@@ -54,9 +64,7 @@ class Event:
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> "Event":
-        if record.get("sample_rate", 1.0) != 1.0:
-            raise ValueError("sampled events are not supported")
-        optional = {name: record[name] for name in ("picks", "delta") if name in record}
+        optional = {key: record[key] for key in ("picks", "delta", "sample_rate") if key in record}
         return cls(record["kind"], record["noise_multiplier"], record["count"], **optional)
 
 
@@ -80,31 +88,53 @@ def merge(events: Iterable[Event]) -> list[Event]:
 
 
 def is_pure(events: Sequence[Event]) -> bool:
-    """Whether these events give δ = 0. Laplace events compose with no other kind here."""
-    kinds = {event.kind == "laplace" for event in events}
+    """Whether these events give δ = 0. Such events compose with no other kind here."""
+    kinds = {event.kind in _PURE_KINDS for event in events}
     if len(kinds) > 1:
-        raise ValueError("Laplace releases cannot be composed with other kinds")
+        raise ValueError("releases of pure ε cannot be composed with other kinds")
     return kinds != {False}
 
 
+def is_sampled(events: Sequence[Event]) -> bool:
+    return any(event.sample_rate < 1 for event in events)
+
+
 def composed_multiplier(events: Sequence[Event]) -> float:
-    """The multiplier of the one Gaussian release that equals all of these together."""
+    """The multiplier of the one Gaussian release that equals all of these, were none sampled."""
     return math.fsum(event.count / event.noise_multiplier**2 for event in events) ** -0.5
 
 
 def epsilon_spent(events: Sequence[Event], delta: float) -> float:
-    """The exact ε of all these events together."""
+    """The ε of all these events together: exact, or a close upper bound if some are sampled."""
     if is_pure(events):
         return math.fsum(event.count / event.noise_multiplier for event in events)
     left = _delta_left(events, delta)
-    return gaussian_epsilon(composed_multiplier(events), left) if left > 0 else math.inf
+    if left <= 0:
+        return math.inf
+    if is_sampled(events):
+        return sampled_epsilon(_history(events), left).epsilon
+    return gaussian_epsilon(composed_multiplier(events), left)
+
+
+def accountant_of(events: Sequence[Event], delta: float) -> str:
+    """Which method `epsilon_spent` answers by: `exact`, `prv` or `rdp`."""
+    if not is_sampled(events):
+        return "exact"
+    return sampled_epsilon(_history(events), _delta_left(events, delta)).accountant
 
 
 def fits_budget(events: Sequence[Event], epsilon: float, delta: float) -> bool:
     """Whether `epsilon_spent` is at most `epsilon`, without the cost of solving for it."""
     if epsilon == math.inf or is_pure(events):
         return epsilon == math.inf or epsilon_spent(events, delta) <= epsilon
-    return gaussian_delta(epsilon, composed_multiplier(events)) <= _delta_left(events, delta)
+    left = _delta_left(events, delta)
+    if is_sampled(events):
+        return left > 0 and sampled_fits(_history(events), epsilon, left)
+    return gaussian_delta(epsilon, composed_multiplier(events)) <= left
+
+
+def _history(events: Sequence[Event]) -> History:
+    return tuple((each.noise_multiplier, each.sample_rate, each.count) for each in merge(events))
 
 
 def _delta_left(events: Sequence[Event], delta: float) -> float:

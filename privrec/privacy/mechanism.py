@@ -1,6 +1,7 @@
 """One client's release: the terms that it is asked for, their price, and their noise."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,12 @@ from privrec.privacy.accounting import Event, epsilon_per_pick
 from privrec.privacy.ledger import Ledger
 from privrec.privacy.noise import SecretStreams, gaussian_share, laplace_share, pick_top
 from privrec.privacy.queries import Query, Unit
+
+
+def query_event(query: Query, multiplier: float) -> Event:
+    """The price of answering a query once at this noise multiplier."""
+    steps = query.local_steps or 1
+    return Event(query.noise, multiplier, steps, query.picks, sample_rate=query.sample_rate)
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Terms:
 
     def event(self, query: Query, unit: Unit) -> Event:
         multiplier = self.noise_scale / (self.weight * query.sensitivity(unit))
-        return Event(query.noise, multiplier, picks=query.picks)
+        return query_event(query, multiplier)
 
     def entry_limit(self, query: Query, users: int) -> float:
         """A public bound on each entry that this client sends, but for a chance of e^-64."""
@@ -43,6 +50,17 @@ class Terms:
         if query.noise == "exponential":
             return 0.0
         return self.noise_scale * math.sqrt((2 if query.noise == "laplace" else 1) / self.shares)
+
+
+def charged_stream(
+    name: str, event: Event, ledger: Ledger, streams: SecretStreams, inputs: Iterable[object]
+) -> np.random.Generator:
+    """Charge the ledger for a release, then return the secret stream that it may draw from.
+
+    `inputs` are all else that the release depends on: arrays, bytes, or values with a stable repr.
+    """
+    # A repeated request is charged again and gets new noise, even in a seeded run.
+    return streams.generator("query", name, ledger.charge(name, event))
 
 
 def release(
@@ -57,9 +75,7 @@ def release(
     if query.noise == "exponential" and (terms.shares > 1 or unit != "user"):
         raise ValueError("the exponential mechanism protects users of a single client only")
     event = terms.event(query, unit)
-    # A repeated request is charged again and gets new noise, even in a seeded run.
-    attempt = ledger.charge(query.name, event)
-    rng = streams.generator("query", query.name, attempt)
+    rng = charged_stream(query.name, event, ledger, streams, (terms, clipped_sum))
     if query.noise == "exponential":
         # The top k under Gumbel noise are k exponential mechanisms in turn. A user only ever
         # raises counts, so the privacy loss of each has the range clip_norm / scale.

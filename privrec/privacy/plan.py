@@ -5,7 +5,9 @@ All of it is public, and fixed before the first round.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from privrec.core.errors import InputError
 from privrec.core.settings import PrivacySettings
@@ -14,6 +16,7 @@ from privrec.privacy.gaussian import gaussian_multiplier
 from privrec.privacy.item_selection import DELTA_SHARE
 from privrec.privacy.mechanism import Terms
 from privrec.privacy.queries import Mechanism, Query, Unit
+from privrec.privacy.sampled import sampled_multiplier
 
 #: By default, dropouts and colluders together are one in this many of a round's clients.
 _CLIENTS_PER_ALLOWANCE = 10
@@ -27,6 +30,16 @@ class ClientProfile:
 
     users: int
     epsilon: float = math.inf
+    #: Its training interactions, where batches are drawn from them; else 0, as that is private.
+    records: int = field(default=0, kw_only=True)
+
+    @staticmethod
+    def of(settings: PrivacySettings, lengths: np.ndarray, epsilon: float) -> "ClientProfile":
+        """The profile of a client whose users' histories have these lengths."""
+        is_public = settings.privacy == "none" or (
+            settings.privacy == "dp-sgd" and settings.unit == "interaction"
+        )
+        return ClientProfile(len(lengths), epsilon, records=int(lengths.sum()) if is_public else 0)
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class RoundPlan:
     query: Query
     #: For each client that takes part, the factor on its reply's sum. The largest is 1.
     weights: Mapping[int, float]
-    #: Empty without privacy.
+    #: Empty where updates get no noise.
     terms: Mapping[int, Terms]
     allowance: Allowance = Allowance()
 
@@ -74,8 +87,8 @@ class PrivacyPlan:
     delta: float
     clients: tuple[ClientProfile, ...]
     rounds: tuple[RoundPlan, ...]
-    #: What each client pays to choose the catalogue; empty where it is public.
-    selections: tuple[Event, ...] = ()
+    #: What each client pays before the first round, to choose the catalogue or to flip its cells.
+    upfront: tuple[Event, ...] = ()
 
     @property
     def users(self) -> int:
@@ -87,7 +100,7 @@ class PrivacyPlan:
         A round that a client misses, or that convergence cuts off, still counts: when a run
         stops depends on the data, so only the whole plan is proved.
         """
-        events = [[event] for event in self.selections] or [[] for _ in self.clients]
+        events = [[event] for event in self.upfront] or [[] for _ in self.clients]
         for round_ in self.rounds:
             for client, terms in round_.terms.items():
                 events[client].append(terms.event(round_.query, self.unit))
@@ -97,14 +110,26 @@ class PrivacyPlan:
         """The factor that turns these clients' weighted sum into an estimate for all users, and
         the standard deviation of the noise in that estimate."""
         covered = variance = 0.0
+        is_mean = sends_mean(self.unit, round_.query)
         for client in included:
             weight = round_.weights[client]
-            covered += weight * (1 if self.unit == "client" else self.clients[client].users)
+            covered += weight * (1 if is_mean else self.clients[client].users)
             if terms := round_.terms.get(client):
                 # What the client did not weight itself, the server does, noise and all.
                 variance += (terms.own_noise_std(round_.query) * weight / terms.weight) ** 2
         scale = self.users / covered
-        return scale, scale * math.sqrt(variance)
+        # Local steps carry no one noise into the change, so theirs is that of one step's sum.
+        return scale, (1 if round_.query.local_steps else scale) * math.sqrt(variance)
+
+
+def sends_mean(unit: Unit, query: Query) -> bool:
+    """Whether a reply is one change for the whole client, and not a sum over its users."""
+    return unit == "client" or query.local_steps > 0
+
+
+def flip_event(client: ClientProfile) -> Event:
+    """Randomised response spends a client's whole budget at once."""
+    return Event("randomised_response", _ROUNDING_MARGIN / client.epsilon)
 
 
 def whole_run_multiplier(settings: PrivacySettings, epsilon: float) -> float:
@@ -127,11 +152,28 @@ def calibrate(
     """The multiplier for each query at which these queries together spend the client's budget."""
     if settings.noise_multiplier is not None or not queries:
         return [settings.noise_multiplier or 0.0] * len(queries)
+    if steps := sum(query.local_steps for query in queries):
+        return [step_multiplier(settings, client.epsilon, queries[0].sample_rate, steps)] * len(
+            queries
+        )
     total = math.fsum(query.share for query in queries)
     if queries[0].noise == "laplace":  # ε adds up
         return [total / query.share / client.epsilon * _ROUNDING_MARGIN for query in queries]
     whole = whole_run_multiplier(settings, client.epsilon) / math.sqrt(1 - settings.private_items)
     return [whole * math.sqrt(total / query.share) for query in queries]  # 1/z² adds up
+
+
+def step_multiplier(settings: PrivacySettings, epsilon: float, rate: float, steps: int) -> float:
+    """The multiplier at which so many steps, on batches of this sample rate, spend ε."""
+    if rate == 1:
+        return whole_run_multiplier(settings, epsilon) * math.sqrt(steps)
+    multiplier = sampled_multiplier(epsilon, settings.delta, rate, steps)
+    if multiplier == math.inf:
+        raise InputError(
+            f"the accountants cannot prove ε = {epsilon:g} at δ = {settings.delta:g} for sampled "
+            "steps with any noise: raise --epsilon"
+        )
+    return multiplier
 
 
 def plan_round(
@@ -141,10 +183,10 @@ def plan_round(
     multipliers: Mapping[int, float],
 ) -> RoundPlan:
     """The terms under which each client's weighted sum gets at least the multiplier it needs."""
-    if settings.privacy == "none":
+    if not settings.noises_updates:
         return RoundPlan(query, weights, {})
     sensitivity = query.sensitivity(settings.unit)
-    if settings.privacy == "client":
+    if settings.privacy != "secure":
         return RoundPlan(
             query, weights, {c: Terms(z * sensitivity) for c, z in multipliers.items()}
         )

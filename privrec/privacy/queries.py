@@ -41,6 +41,10 @@ class Query:
     optional: bool = False
     #: Free for the model's own use, such as the number of an iteration.
     stage: int = 0
+    #: Set by `RecordModel`: each client takes this many gradient steps, on batches that hold each
+    #: record with the chance `sample_rate`, and sends its change. `clip_norm` bounds one record.
+    local_steps: int = 0
+    sample_rate: float = 1.0
 
     def __post_init__(self) -> None:
         bounds = {"share": self.share, "clip_norm": self.clip_norm}
@@ -49,6 +53,8 @@ class Query:
         for name, value in bounds.items():
             if not 0 < value < math.inf:
                 raise ValueError(f"query {self.name!r}: {name} must be positive and finite")
+        if not (self.sample_rate == 1 or (0 < self.sample_rate < 1 and self.local_steps > 0)):
+            raise ValueError(f"query {self.name!r}: only local steps take a sample rate, up to 1")
         if self.noise == "exponential" and not (
             len(self.shapes) == 1 and 0 < self.picks <= self.size
         ):
@@ -64,7 +70,7 @@ class Query:
 
     def sensitivity(self, unit: Unit) -> float:
         """How far the presence of one unit can move the sum."""
-        if unit != "interaction":
+        if unit != "interaction" or self.local_steps:
             return self.clip_norm
         if self.interaction_bound is None:
             raise ValueError(f"query {self.name!r} has no proved bound for one interaction")

@@ -27,7 +27,8 @@ class Federation:
 
     @property
     def profiles(self) -> list[ClientProfile]:
-        return [ClientProfile(len(u), e) for u, e in zip(self.shards, self.budgets, strict=True)]
+        lengths, clients = self.split.train.counts, zip(self.shards, self.budgets, strict=True)
+        return [ClientProfile.of(self.settings, lengths[users], e) for users, e in clients]
 
     @property
     def held_back(self) -> Histories:

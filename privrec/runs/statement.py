@@ -8,7 +8,7 @@ from typing import Any
 from privrec.core.settings import Settings
 from privrec.core.text import round_up
 from privrec.datasets.types import Dataset
-from privrec.privacy.accounting import Event, epsilon_spent, is_pure
+from privrec.privacy.accounting import Event, accountant_of, epsilon_spent, is_pure
 from privrec.privacy.plan import PrivacyPlan
 
 _UNITS = {
@@ -30,7 +30,11 @@ OUTSIDE = (
 
 
 def privacy_statement(
-    settings: Settings, dataset: Dataset, plan: PrivacyPlan, events: Sequence[Sequence[Event]]
+    settings: Settings,
+    dataset: Dataset,
+    plan: PrivacyPlan,
+    events: Sequence[Sequence[Event]],
+    read_validation: bool = False,
 ) -> dict[str, Any]:
     """The `privacy` part of a result, which is also `release/privacy.json`."""
     if plan.mechanism == "none":
@@ -57,6 +61,7 @@ def privacy_statement(
         "epsilon": epsilon,
         "delta": delta,
         "events": [event.to_json() for event in worst],
+        "accountant": accountant_of(worst, plan.delta),
         "holds_against": against,
     }
     if plan.unit == "client":
@@ -70,11 +75,19 @@ def privacy_statement(
         statement["masks"] = settings.masks
         statement["dropouts"] = min((r.allowance.dropouts for r in plan.rounds), default=0)
         statement["colluders"] = min((r.allowance.colluders for r in plan.rounds), default=0)
+    warnings, outside = _warnings(settings, dataset, plan, delta), list(OUTSIDE)
+    if read_validation:
+        warnings.append(
+            "Early stopping or the rate schedule read validation accuracy, which comes from raw "
+            "histories and is unprotected. Set options.patience and options.rate_patience to 0."
+        )
+    if any(client.records for client in plan.clients):
+        outside.append("the number of training interactions of each client")
     return statement | {
         "guarantee": guarantee,
         "for_release": settings.seed is None,
-        "warnings": _warnings(settings, dataset, plan, delta),
-        "outside_the_guarantee": list(OUTSIDE),
+        "warnings": warnings,
+        "outside_the_guarantee": outside,
         "clients": [
             {
                 "users": client.users,
@@ -88,7 +101,9 @@ def privacy_statement(
 
 
 def _holds_against(settings: Settings, plan: PrivacyPlan) -> str:
-    if plan.mechanism == "client" or not plan.rounds:
+    if plan.mechanism == "ldp":
+        return "everyone, as each cell is flipped before any training"
+    if plan.mechanism != "secure" or not plan.rounds:
         return "the server and all other clients"
     smallest = min(plan.rounds, key=lambda round_: len(round_.weights))
     allowance = smallest.allowance
@@ -123,6 +138,12 @@ def _warnings(settings: Settings, dataset: Dataset, plan: PrivacyPlan, delta: fl
         warnings.append(
             "With --sharding taste or --split global-time, one user's data can change other "
             "users' client or training items, and that is unprotected."
+        )
+    records = sum(client.records for client in plan.clients)
+    if 1 / max(records, 1) <= delta < 1 / plan.users:
+        warnings.append(
+            f"δ = {delta:g} is at least 1 in {records} interactions, which would allow publishing "
+            "one of them outright. Lower --delta."
         )
     if delta >= 1 / plan.users:
         warnings.append(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from flwr.app import Context, Message, RecordDict
@@ -19,6 +19,7 @@ from privrec.privacy.queries import Tensors
 from privrec.strategies.nodes import Node, exchange, find_nodes
 from privrec.strategies.planning import plan_run
 from privrec.strategies.recommender import RoundRecord, load_strategy
+from privrec.strategies.watching import Judge, Watch
 
 #: Told the rounds done and the rounds planned.
 Progress = Callable[[int, int], None]
@@ -32,6 +33,10 @@ class Trained:
     state: Tensors
     plan: PrivacyPlan
     history: list[RoundRecord]
+    #: Validation accuracy after each round in which it was measured.
+    curve: dict[int, float] = field(default_factory=dict)
+    #: The round whose state early stopping kept.
+    best_round: int | None = None
 
 
 def coordinate(
@@ -40,8 +45,9 @@ def coordinate(
     catalogue: Catalogue,
     rating_scale: tuple[float, float] | None,
     progress: Progress | None = None,
+    judge: Judge | None = None,
 ) -> Trained:
-    """Train a model with the grid's clients."""
+    """Train a model with the grid's clients. Only a simulation has a `judge`."""
     strategy = load_strategy(settings)
     nodes = find_nodes(grid, settings.clients or 1, settings.timeout)
     if settings.private_items:
@@ -50,6 +56,7 @@ def coordinate(
         settings, catalogue, rating_scale, nodes, strategy.sampler, strategy.weighting
     )
     strategy.prepare(nodes, model, plan)
+    watch = strategy.watch = Watch.if_wanted(model, judge, settings.curve)
     initial = model.initial_state(public_rng(settings.seed_of_public_choices, "initial state"))
     result = strategy.start(
         grid,
@@ -59,8 +66,11 @@ def coordinate(
         evaluate_fn=lambda done, _: progress(done, len(plan.rounds)) if progress else None,
     )
     _check_something_was_learned(plan, strategy.history)
-    state = model.finish(from_record(result.arrays))
-    return Trained(model, state, plan, strategy.history)
+    state = from_record(result.arrays)
+    if watch is None:
+        return Trained(model, model.finish(state), plan, strategy.history)
+    state = model.finish(watch.best_state or state)
+    return Trained(model, state, plan, strategy.history, watch.curve, watch.best_round)
 
 
 def server_app(main: Callable[[Grid, Context], None]) -> ServerApp:

@@ -48,7 +48,13 @@ def find_nodes(grid: Grid, at_least: int, timeout: float) -> list[Node]:
             time.sleep(_POLL_SECONDS)
     ordered = sorted(profiles.items(), key=lambda entry: entry[1]["partition-id"])
     return [
-        Node(int(p["num-examples"]), p.get("epsilon", math.inf), node_id, p.get("noise-std", 0.0))
+        Node(
+            int(p["num-examples"]),
+            p.get("epsilon", math.inf),
+            node_id,
+            p.get("noise-std", 0.0),
+            records=int(p.get("num-records", 0)),
+        )
         for node_id, p in ordered
     ]
 

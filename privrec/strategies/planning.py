@@ -6,6 +6,7 @@ client's rounds in public, and its noise is calibrated to exactly those.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,16 +16,20 @@ from privrec.core.settings import Settings
 from privrec.datasets.types import Catalogue
 from privrec.models.contract import Model, PublicContext
 from privrec.models.registry import build_model, model_options
-from privrec.privacy.accounting import Event, fits_budget
+from privrec.privacy.accounting import fits_budget
+from privrec.privacy.mechanism import query_event
 from privrec.privacy.plan import (
     Allowance,
     ClientProfile,
     PrivacyPlan,
     calibrate,
+    flip_event,
     plan_round,
     selection_event,
+    sends_mean,
 )
 from privrec.privacy.queries import Query
+from privrec.privacy.randomised_response import cell_noise
 from privrec.strategies.sampling import Sampler, clients_per_round, draw_clients
 from privrec.strategies.weighting import Weighting, mean_weights
 
@@ -39,16 +44,20 @@ def plan_run(
 ) -> tuple[Model, PrivacyPlan]:
     """The model, sized for the noise that it will meet, and the plan for its releases."""
     users, options = sum(client.users for client in clients), model_options(settings)
+    records = sum(client.records for client in clients)
+    public = PublicContext(
+        catalogue, users, 0.0, settings.unit, rating_scale, settings.privacy, records, len(clients)
+    )
 
     def sized_for(noise: float) -> tuple[Model, PrivacyPlan]:
-        context = PublicContext(
-            catalogue, users, noise, settings.unit, rating_scale, settings.privacy
-        )
+        context = replace(public, noise=noise)
         model = build_model(settings.model, options, context)
         return model, make_plan(settings, model.schedule(), clients, sampler, weighting)
 
     if settings.privacy == "none":
         return sized_for(0.0)
+    if settings.privacy == "ldp":
+        return sized_for(math.sqrt(sum(c.users * cell_noise(c.epsilon) ** 2 for c in clients)))
     # The noise depends on the schedule and the schedule on the noise, so start from one release.
     single = make_plan(
         settings, [Query("all", {}, interaction_bound=1)], clients, sampler, weighting
@@ -72,7 +81,7 @@ def make_plan(
     for index, client in enumerate(clients):
         own = [position for position, chosen in enumerate(taking_part) if index in chosen]
         needed = [0.0] * len(own)
-        if settings.privacy != "none":
+        if settings.noises_updates:
             needed = calibrate(settings, client, [queries[position] for position in own])
         for position, multiplier in zip(own, needed, strict=True):
             multipliers[position][index] = multiplier
@@ -81,8 +90,11 @@ def make_plan(
         if not by_client:
             continue
         users = np.array([clients[index].users for index in by_client], dtype=np.float64)
-        summed = np.ones(len(users)) if settings.unit == "client" else users
-        noise_on_mean = np.array(list(by_client.values())) / summed
+        summed = np.ones(len(users)) if sends_mean(settings.unit, query) else users
+        noise = np.array(list(by_client.values()))
+        if settings.privacy == "ldp":
+            noise = np.sqrt(users) * [cell_noise(clients[index].epsilon) for index in by_client]
+        noise_on_mean = noise / (1 if settings.unit == "client" else users)
         weights = (
             mean_weights(weighting, users, noise_on_mean, settings.privacy == "secure") / summed
         )
@@ -95,8 +107,9 @@ def make_plan(
                 f"a budget of {client.epsilon:g} cannot pay for --private-items at this "
                 "--noise-multiplier: raise the multiplier or the budget"
             )
+    upfront = tuple(map(flip_event, clients)) if settings.privacy == "ldp" else selections
     return PrivacyPlan(
-        settings.privacy, settings.unit, settings.delta, tuple(clients), tuple(rounds), selections
+        settings.privacy, settings.unit, settings.delta, tuple(clients), tuple(rounds), upfront
     )
 
 
@@ -107,7 +120,8 @@ def _whole_run_noise(plan: PrivacyPlan) -> float:
         query, everyone = round_plan.query, list(round_plan.weights)
         if query.noise != "exponential":
             noise = plan.scale_and_noise(round_plan, everyone)[1]
-            precision += (query.sensitivity(plan.unit) / noise) ** 2
+            seen = (query.local_steps or 1) * query.sample_rate**2
+            precision += seen * (query.sensitivity(plan.unit) / noise) ** 2
     return precision**-0.5 if precision else 0.0
 
 
@@ -124,7 +138,8 @@ def _draw_rounds(
         client = clients[index]
         if fixed is None or client.epsilon == math.inf:
             return True
-        events = [Event(query.noise, fixed * (1 - 1e-12), int(taken[index]) + 1, query.picks)]
+        once = query_event(query, fixed * (1 - 1e-12))
+        events = [replace(once, count=once.count * (int(taken[index]) + 1))]
         if settings.private_items:
             events.append(selection_event(settings, client))
         return fits_budget(events, client.epsilon, settings.delta)
@@ -156,8 +171,10 @@ def _check_schedule(settings: Settings, queries: Sequence[Query], clients: int) 
             f"{model}: the exponential mechanism needs exact counts, so use --clients 1 and "
             "--unit user, or another way to choose items"
         )
-    if settings.privacy == "none":
+    if not settings.noises_updates:
         return
+    if settings.privacy != "dp-sgd" and any(query.local_steps for query in queries):
+        raise InputError(f"{model} takes local steps, which only --privacy dp-sgd protects")
     if settings.privacy == "secure":
         Allowance.for_round(settings, clients_per_round(settings.fraction, clients))
     if "laplace" in kinds and (len(kinds) > 1 or settings.private_items):
@@ -165,7 +182,9 @@ def _check_schedule(settings: Settings, queries: Sequence[Query], clients: int) 
             f"{model}: Laplace noise cannot be mixed with Gaussian releases, such as that of "
             "--private-items. Use Gaussian noise throughout"
         )
-    if settings.unit == "interaction" and any(q.interaction_bound is None for q in queries):
+    if settings.unit == "interaction" and any(
+        query.interaction_bound is None and not query.local_steps for query in queries
+    ):
         raise InputError(
             f"{model} has no proved bound for one interaction: use --unit user, "
             "or subspace, content or popularity"

@@ -22,6 +22,7 @@ from privrec.privacy.queries import Aggregate, Query
 from privrec.strategies.averaging import PrivateFedAvg
 from privrec.strategies.collecting import Collector
 from privrec.strategies.nodes import Node, exchange
+from privrec.strategies.watching import Watch
 
 logger = logging.getLogger(__name__)
 RoundOutput = tuple[ArrayRecord | None, MetricRecord | None]
@@ -57,6 +58,8 @@ class RecommenderStrategy(PrivateFedAvg):
         )
         self.settings = settings
         self.history: list[RoundRecord] = []
+        #: Follows validation accuracy, where a simulation offers it.
+        self.watch: Watch | None = None
         self._settled: set[frozenset[str]] = set()
 
     def prepare(self, nodes: list[Node], model: Model, plan: PrivacyPlan) -> None:
@@ -65,6 +68,8 @@ class RecommenderStrategy(PrivateFedAvg):
 
     def is_needed(self, server_round: int) -> bool:
         query = self.plan.rounds[server_round - 1].query
+        if self.watch and self.watch.has_stalled and query.may_be_skipped:
+            return False
         return not (query.step and frozenset(query.shapes) in self._settled)
 
     def run_round(
@@ -98,6 +103,9 @@ class RecommenderStrategy(PrivateFedAvg):
         round_, context = self.plan.rounds[server_round - 1], self.model.context
         query = round_.query
         config = RoundConfig(server_round, query.name, context.users, context.noise)
+        config = replace(config, records=context.records, shards=context.shards)
+        if self.watch:
+            config = replace(config, rate_factor=self.watch.rate_factor)
         if self.settings.private_items:
             config = replace(config, catalogue=stored_catalogue.to_bytes(context.catalogue))
         if self.plan.mechanism == "secure":
@@ -126,6 +134,8 @@ class RecommenderStrategy(PrivateFedAvg):
         total *= scale
         state = self._fold(query, Aggregate(query.unflatten(total), noise_std, self.plan.users))
         self._record(tuple(collector.included), noise_std)
+        if self.watch:
+            self.watch.observe(number, from_record(state))
         return state, MetricRecord({"clients": len(collector.included), "noise-std": noise_std})
 
     def _fold(self, query: Query, aggregate: Aggregate) -> ArrayRecord:

@@ -22,7 +22,7 @@ from privrec.server.app import coordinate, server_app
 from privrec.strategies.nodes import find_nodes
 from privrec.studies.single import finish_run
 from privrec.studies.summary import summarise
-from privrec.studies.training import check_plan, host_of
+from privrec.studies.training import check_plan, host_of, judge_of
 
 # Flower imports this module and then starts Ray itself, so the guard stays on for good.
 _guard = keep_ray_local()
@@ -52,7 +52,10 @@ def _serve(grid: Grid, context: Context) -> None:
     public = (federation.settings, federation.dataset.catalogue, federation.dataset.rating_scale)
     with claimed(folder, overwrite):
         trained = coordinate(
-            grid, *public, lambda done, planned: print(f"round {done} of {planned}", flush=True)
+            grid,
+            *public,
+            lambda done, planned: print(f"round {done} of {planned}", flush=True),
+            judge_of(federation),
         )
         finished = finish_run(folder, federation, trained, started)
     print("\n".join(summarise(finished)), flush=True)

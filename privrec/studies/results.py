@@ -1,12 +1,14 @@
 """A run's result: what `result.json` holds."""
 
 import platform
+from dataclasses import asdict
 from importlib.metadata import version
 from statistics import fmean
 from typing import Any
 
 from privrec import __version__
 from privrec.core.settings import Settings
+from privrec.models.records import RecordModel
 from privrec.models.registry import SHARED_OPTIONS, model_class
 from privrec.privacy.accounting import Event
 from privrec.runs.evaluation import Evaluation
@@ -15,7 +17,7 @@ from privrec.runs.folder import RESULT_FORMAT
 from privrec.runs.statement import privacy_statement
 from privrec.server.app import Trained
 
-_LIBRARIES = ("flwr", "ray", "torch", "numpy", "scipy", "randomgen")
+_LIBRARIES = ("flwr", "ray", "torch", "numpy", "scipy", "randomgen", "opacus", "numba")
 _NEED_PRIVACY = ("epsilon", "budgets", "total_epsilon", "noise_multiplier")
 
 
@@ -29,6 +31,9 @@ def build_result(
     settings, dataset, history = federation.settings, federation.dataset, trained.history
     clients = _clients(federation, trained)
     per_round = fmean(record.seconds for record in history) if history else 0.0
+    recipe = trained.model.recipe if isinstance(trained.model, RecordModel) else None
+    epochs = getattr(recipe or trained.model.options, "epochs", None)
+    watched = bool(recipe and recipe.reads_validation and trained.curve)
     return {
         "format_version": RESULT_FORMAT,
         "config": settings.model_dump(mode="json"),
@@ -42,6 +47,7 @@ def build_result(
             "description": trained.model.describe(),
             "options": trained.model.options.model_dump(mode="json"),
             "items": len(trained.model.context.catalogue),
+            **({"recipe": asdict(recipe), "best_round": trained.best_round} if recipe else {}),
         },
         "dataset": {
             **dataset.summary(),
@@ -56,9 +62,11 @@ def build_result(
         "timing": {
             "total_s": seconds,
             "per_round_s": per_round,
-            "per_epoch_s": per_round / (getattr(trained.model.options, "epochs", None) or 1),
+            "per_epoch_s": per_round / (epochs or 1),
+            "epochs": epochs and epochs * len(history),
         },
-        "privacy": privacy_statement(settings, dataset, trained.plan, events),
+        "curve": [{"round": number, "valid_ndcg": ndcg} for number, ndcg in trained.curve.items()],
+        "privacy": privacy_statement(settings, dataset, trained.plan, events, watched),
         "notes": [
             *_ignored_flags(federation),
             *_training_notes(federation, trained),
@@ -99,7 +107,7 @@ def _clients(federation: Federation, trained: Trained) -> list[dict[str, Any]]:
 
 def _ignored_flags(federation: Federation) -> list[str]:
     settings, has_parts = federation.settings, federation.dataset.part is not None
-    known = model_class(settings.model).options_type.model_fields
+    known = model_class(settings.model, settings.privacy).options_type.model_fields
     reasons = {name: f"--model {settings.model}" for name in SHARED_OPTIONS if name not in known}
     privacy = f"--privacy {settings.privacy}"
     if settings.privacy == "none":
@@ -133,7 +141,12 @@ def _training_notes(federation: Federation, trained: Trained) -> list[str]:
         notes.append(f"These rounds released nothing: {', '.join(failed)}.")
     if left_out := sum(len(record.faults) for record in history):
         notes.append(f"A client was left out of a round {left_out} times; see `rounds`.")
-    if len(history) < len(plan.rounds):
+    if trained.best_round:
+        notes.append(
+            f"Validation accuracy was best after round {trained.best_round} of the "
+            f"{len(history)} that were run, and that model is kept."
+        )
+    elif len(history) < len(plan.rounds):
         notes.append(f"Converged after {len(history)} of {len(plan.rounds)} rounds.")
     if unpaid := len(trained.model.schedule()) - len(plan.rounds):
         notes.append(f"The budgets ran out, so {unpaid} of the model's rounds were not run.")

@@ -12,10 +12,12 @@ from privrec.engines.placement import parse_pins
 from privrec.models.contract import Model
 from privrec.models.registry import model_class, model_options
 from privrec.privacy.plan import PrivacyPlan
+from privrec.runs.evaluation import validation_ndcg
 from privrec.runs.federation import Federation
 from privrec.server.app import Progress, Trained, coordinate, server_app
 from privrec.strategies.planning import plan_run
 from privrec.strategies.recommender import load_strategy
+from privrec.strategies.watching import Judge
 from privrec.studies.memory_check import check_memory
 
 
@@ -31,7 +33,7 @@ def host_of(federation: Federation, ledger_folder: Path | None) -> Host:
 
 def check_settings(settings: Settings) -> None:
     """Raise any `InputError` about the model's options or a plug-in. It needs no data."""
-    model_class(settings.model).options_type(**model_options(settings))
+    model_class(settings.model, settings.privacy).options_type(**model_options(settings))
     load_strategy(settings)
 
 
@@ -55,12 +57,20 @@ def check_plan(federation: Federation) -> None:
     check_memory(federation.settings, *plan_of(federation))
 
 
+def judge_of(federation: Federation) -> Judge:
+    """A simulation's channel to validation accuracy, for early stopping and curves."""
+    return lambda model, state: validation_ndcg(
+        federation, model.scorer(state), model.context.catalogue
+    )
+
+
 def train_on(grid: Grid, federation: Federation, progress: Progress | None = None) -> Trained:
     """Run the ServerApp over a grid of the federation's clients."""
     settings, dataset, outcome = federation.settings, federation.dataset, []
+    judge = judge_of(federation)
     app = server_app(
         lambda grid, _: outcome.append(
-            coordinate(grid, settings, dataset.catalogue, dataset.rating_scale, progress)
+            coordinate(grid, settings, dataset.catalogue, dataset.rating_scale, progress, judge)
         )
     )
     app(grid, server_context())

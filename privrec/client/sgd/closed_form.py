@@ -1,0 +1,82 @@
+"""Clipped gradient sums from one backward pass, for networks of linear layers and embeddings.
+
+A record's gradient for a layer is Σₖ δₖxₖᵀ over its positions k, with x the layer's input and δ
+the gradient at its output. Its squared norm is Σₖₗ (δₖ·δₗ)(xₖ·xₗ), so it is never built. An
+embedding's x is one-hot, and a bias's is 1.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+#: Those products can cancel. This share of their largest possible sum keeps the norm an upper
+#: bound in single precision.
+CANCELLATION_MARGIN = 1e-6
+
+
+def add_closed_form(
+    network: nn.Module,
+    clip_norm: float,
+    inputs: Sequence[torch.Tensor],
+    weights: torch.Tensor,
+    totals: dict[str, torch.Tensor],
+) -> None:
+    layers = _layer_terms(network, inputs, weights)
+    norms = sum(_squared_norms(*terms) for terms in layers.values()) ** 0.5
+    scales = clip_norm / norms.clamp(min=clip_norm)
+    counted = None if norms.isfinite().all() else norms.isfinite()
+    for name, (layer, x, delta) in layers.items():
+        scaled = delta * scales[:, None, None]
+        if counted is not None:  # a weight of 0 would not remove a NaN
+            x, scaled = x[counted], scaled[counted]
+        x, scaled = x.flatten(0, 1), scaled.flatten(0, 1)
+        if isinstance(layer, nn.Embedding):
+            totals[f"{name}.weight"].index_add_(0, x, scaled)
+            continue
+        totals[f"{name}.weight"].addmm_(scaled.T, x)
+        if layer.bias is not None:
+            totals[f"{name}.bias"] += scaled.sum(0)
+
+
+def _layer_terms(
+    network: nn.Module, inputs: Sequence[torch.Tensor], weights: torch.Tensor
+) -> dict[str, tuple[nn.Module, torch.Tensor, torch.Tensor]]:
+    """Each layer with its x and δ, as records × positions (× width)."""
+    calls: dict[nn.Module, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def note(layer: nn.Module, given: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        if layer in calls:
+            raise ValueError("closed-form norms need each layer to be called once")
+        calls[layer] = given[0].detach(), output
+
+    layers = {n: m for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Embedding)}
+    hooks = [layer.register_forward_hook(note) for layer in layers.values()]
+    try:
+        loss = network(*inputs) @ weights
+    finally:
+        for hook in hooks:
+            hook.remove()
+    deltas = torch.autograd.grad(loss, [calls[layer][1] for layer in layers.values()])
+    terms = {}
+    for (name, layer), delta in zip(layers.items(), deltas, strict=True):
+        delta = delta.reshape(len(weights), -1, delta.shape[-1])
+        width = () if isinstance(layer, nn.Embedding) else (-1,)
+        terms[name] = layer, calls[layer][0].reshape(*delta.shape[:2], *width), delta
+    return terms
+
+
+def _squared_norms(layer: nn.Module, x: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:
+    if isinstance(layer, nn.Embedding):
+        overlaps = (x[:, :, None] == x[:, None, :]).to(delta.dtype)
+    else:
+        overlaps = _gram(x) + (layer.bias is not None)
+    products = overlaps * _gram(delta)
+    largest = products.diagonal(dim1=1, dim2=2).sum(1) * delta.shape[1]
+    return products.sum((1, 2)).clamp(min=0) + CANCELLATION_MARGIN * largest
+
+
+def _gram(rows: torch.Tensor) -> torch.Tensor:
+    if rows.shape[1] == 1:
+        return torch.linalg.vector_norm(rows, dim=2, keepdim=True).square()
+    return rows @ rows.mT

@@ -1,0 +1,59 @@
+"""Gaussian noise in compiled loops, and the exact deferral of a row's share of it.
+
+A step of plain SGD does w ← a·w − s·ξ to a row that its batch does not touch, with ξ standard
+normal. So n such steps do w ← aⁿ·w − s·√(1 + a² + … + a²⁽ⁿ⁻¹⁾)·ξ, which is one draw.
+"""
+
+import numpy as np
+from numba import njit
+
+
+def catch_up_table(shrink: float, std: float, steps: int) -> np.ndarray:
+    """For n from 0 to `steps`: what n steps multiply a row by, and the noise that they add."""
+    powers = shrink ** np.arange(steps + 1.0)
+    spreads = std * np.sqrt(np.r_[0, np.cumsum(powers[:-1] ** 2)])
+    return np.column_stack([powers, spreads])
+
+
+@njit(cache=True, inline="always")
+def catch_up(
+    table: np.ndarray,
+    row: int,
+    done: np.ndarray,
+    step: int,
+    effects: np.ndarray,
+    rng: np.random.Generator,
+) -> None:
+    """Give a row the decay and noise of every step before this one that it has not had."""
+    missed = step - done[row]
+    if missed:
+        done[row] = step
+        shrink, spread = np.float32(effects[missed, 0]), effects[missed, 1]
+        if spread:
+            for column in range(table.shape[1]):
+                table[row, column] = shrink * table[row, column] + spread * rng.standard_normal()
+        else:
+            for column in range(table.shape[1]):
+                table[row, column] *= shrink
+
+
+@njit(cache=True)
+def catch_up_rows(
+    table: np.ndarray,
+    rows: np.ndarray,
+    done: np.ndarray,
+    step: int,
+    effects: np.ndarray,
+    rng: np.random.Generator,
+) -> None:
+    for row in rows:
+        catch_up(table, row, done, step, effects, rng)
+
+
+@njit(cache=True)
+def gaussian(size: int, std: float, rng: np.random.Generator) -> np.ndarray:
+    """NumPy's double-precision draws, stored in single precision: its own cut the tails short."""
+    noise = np.empty(size, np.float32)
+    for index in range(size):
+        noise[index] = std * rng.standard_normal()
+    return noise

@@ -1,0 +1,93 @@
+"""Local steps in torch, on any device and with any optimiser. Every entry is noised each step."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+
+import numpy as np
+import torch
+
+from privrec.client.sgd.batches import Batches
+from privrec.client.sgd.gradient_sums import gradient_summer
+from privrec.client.sgd.steps import Steps, weight_decay
+from privrec.models.records import RecordModel
+from privrec.privacy.queries import Tensors
+
+_ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+def torch_steps(
+    model: RecordModel,
+    users: int,
+    tensors: Tensors,
+    batches: Iterable[Batches],
+    steps: Steps,
+    rng: np.random.Generator,
+    device: str,
+) -> Tensors:
+    """The parameters after the steps, with Adam's moments. `tensors` holds the same from before."""
+    network = model.loaded(tensors, users).to(device).train()
+    trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
+    optimiser = _optimiser(model, trained, tensors, steps.rate_factor)
+    add_gradients = gradient_summer(model, network, steps.clip_norm)
+    with torch.random.fork_rng(devices=[] if device == "cpu" else [device]):
+        for inputs, weights in _on_device(batches, device):
+            _seed_torch(rng, device)
+            totals = {name: _noise(each, steps.noise_std, rng) for name, each in trained.items()}
+            if len(weights):  # an empty batch is still a noised step
+                add_gradients(inputs, weights, totals)
+            for name, parameter in trained.items():
+                parameter.grad = totals[name].div_(model.recipe.batch_size)
+            optimiser.step()
+    after = {name: each.detach().cpu().numpy() for name, each in trained.items()}
+    for name, parameter in trained.items():
+        if "step" in (state := optimiser.state[parameter]):
+            after |= {f"{part}/{name}": state[part].cpu().numpy() for part in _ADAM_STATE}
+    return after
+
+
+def _optimiser(
+    model: RecordModel, trained: dict[str, torch.nn.Parameter], before: Tensors, rate_factor: float
+) -> torch.optim.Optimizer:
+    groups = [{"params": [p], "weight_decay": weight_decay(model, n)} for n, p in trained.items()]
+    rate = model.recipe.learning_rate * rate_factor
+    if model.recipe.optimiser == "sgd":
+        return torch.optim.SGD(groups, rate)
+    optimiser = torch.optim.Adam(groups, rate, fused=True)
+    for name, parameter in trained.items():
+        if f"step/{name}" in before:
+            optimiser.state[parameter] = {
+                part: torch.tensor(before[f"{part}/{name}"], device=parameter.device)
+                for part in _ADAM_STATE
+            }
+    return optimiser
+
+
+def _on_device(
+    batches: Iterable[Batches], device: str
+) -> Iterator[tuple[list[torch.Tensor], torch.Tensor]]:
+    for some in batches:
+        weights, *inputs = (
+            torch.from_numpy(each.astype(np.int64) if each.dtype == np.int32 else each).to(device)
+            for each in (some.weights, *some.inputs)
+        )
+        for start, stop in pairwise(some.starts):
+            yield [each[start:stop] for each in inputs], weights[start:stop]
+
+
+def _seed_torch(rng: np.random.Generator, device: str) -> None:
+    """For a module's own dropout. Whoever knew its masks would see one record shift them all."""
+    seed = int(rng.integers(2**63))
+    torch.default_generator.manual_seed(seed)
+    if device != "cpu":
+        torch.cuda.default_generators[torch.device(device).index].manual_seed(seed)
+
+
+def _noise(like: torch.Tensor, std: float, rng: np.random.Generator) -> torch.Tensor:
+    """Drawn on the CPU, as torch has no cryptographic generator."""
+    if not std:
+        return torch.zeros_like(like)
+    from privrec.client.sgd.deferred_noise import gaussian
+
+    drawn = gaussian(math.prod(like.shape), std, rng)
+    return torch.from_numpy(drawn).view(like.shape).to(like)
