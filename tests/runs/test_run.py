@@ -37,7 +37,7 @@ def test_the_folder_holds_what_the_docs_say(run):
     assert result == finished.result
     assert (result["config"]["privacy"], result["config"]["clients"]) == ("secure", 10)
     assert result["dataset"]["synthetic"]
-    assert set(result["timing"]) == {"total_s", "per_round_s", "per_epoch_s"}
+    assert set(result["timing"]) == {"total_s", "per_round_s", "per_epoch_s", "epochs"}
     files = {path.name: path.read_bytes() for path in (folder / "release").iterdir()}
     assert set(files) == {"model.json", "model.safetensors", "privacy.json"}
     assert not any(str(SEED).encode() in content for content in files.values())
