@@ -1,41 +1,107 @@
 """`privrec study`."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from privrec.cli.flags import with_settings
 from privrec.cli.output import progress_bar
 from privrec.cli.run import Assignments
-from privrec.core.errors import RunError
-from privrec.core.settings import parse_assignments
-from privrec.core.text import printable
+from privrec.core.errors import InputError, RunError
+from privrec.core.settings import Settings, merge_values, parse_assignments
+from privrec.core.text import counted, printable
+from privrec.studies.verdict_settings import VerdictSettings
+
+if TYPE_CHECKING:
+    from privrec.studies.grid import Cell
+    from privrec.studies.runner import Study
+
+StudyFile = Annotated[
+    Path | None, typer.Argument(metavar="[STUDY.toml]", help="The grid; flags override it.")
+]
 
 
+class _Flags(Settings, VerdictSettings):
+    """Only its fields are used: each becomes a flag."""
+
+
+@with_settings(_Flags, skip=("options",))
 def study(
-    file: Annotated[Path, typer.Argument(metavar="STUDY.toml", help="The grid and its tables.")],
+    values: dict[str, Any],
+    file: StudyFile = None,
     data_dir: Annotated[Path | None, typer.Option(help="Where the study's data files are.")] = None,
     out: Annotated[Path | None, typer.Option(help="The study's folder; else studies/NAME.")] = None,
     assignments: Assignments = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the runs.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Try the file with a few runs on synthetic data.")
+    ] = False,
 ) -> None:
-    """Run a grid of runs, and print and save its tables. It goes on where it stopped."""
-    from privrec.studies.grid import expand, read_study
+    """Run a grid of runs and print its tables, or with --data alone, find the smallest useful ε.
 
-    overrides = parse_assignments(assignments or [])
-    if dry_run:
-        for cell in expand(read_study(file), overrides):
-            print(printable(str(cell)))
-        return
-    from privrec.studies import runner
-
-    with progress_bar("Runs") as progress:
-        done = runner.study(
-            file, out=out, data_dir=data_dir, overrides=overrides, progress=progress
+    It goes on where it stopped.
+    """
+    bounds = {name: values.pop(name) for name in VerdictSettings.model_fields if name in values}
+    values = merge_values(values, parse_assignments(assignments or []))
+    if file is not None and bounds:
+        flag = VerdictSettings.spell(next(iter(bounds)))
+        raise InputError(f"{flag} is for a verdict, which takes no file: leave one of them out")
+    if file is None and (quick or "data" not in values):
+        raise InputError(
+            "name a study's file, or give --data PATH alone for a verdict on your data"
         )
+    address = values.pop("ray_address", None)
+    from privrec.studies import runner, verdict
+
+    if file is not None and dry_run:
+        _, cells, tunings = runner.plan_study(file, values, quick)
+        _list(cells, sum(len(each.candidates) for each in tunings.values()))
+    elif file is not None:
+        with progress_bar("Runs") as progress:
+            done = runner.study(
+                file,
+                out=out,
+                data_dir=data_dir,
+                overrides=values,
+                quick=quick,
+                ray_address=address,
+                progress=progress,
+            )
+        _show(done, [])
+    elif dry_run:
+        cells = verdict.plan_verdict(Settings(**values), VerdictSettings(**bounds))[1]
+        _list(cells, len(verdict.validation_runs(cells)))
+    else:
+        with progress_bar("Runs") as progress:
+            found = verdict.verdict(
+                Settings(**values),
+                VerdictSettings(**bounds),
+                out=out,
+                data_dir=data_dir,
+                ray_address=address,
+                progress=progress,
+            )
+        _show(found.study, found.lines)
+
+
+def _list(cells: list["Cell"], trials: int) -> None:
+    for cell in cells:
+        print(printable(str(cell)))
+    before = f", after {trials:,} on validation data" if trials else ""
+    print(f"{counted(len(cells), 'run')}{before}", file=sys.stderr)
+
+
+def _show(done: "Study", answer: list[str]) -> None:
+    from privrec.studies.cost import describe_cost
+
     for title, markdown in done.tables.items():
         print(f"{printable(title)}\n\n{markdown}")
-    print(f"Saved in {done.folder.absolute()}")
+    for line in (*done.notes, describe_cost(done.cost), f"Saved in {done.folder.absolute()}"):
+        print(printable(line))
+    if answer:
+        print("", *map(printable, answer), sep="\n")
     if done.failures:
         first, error = next(iter(done.failures.items()))
         raise RunError(

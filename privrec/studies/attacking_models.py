@@ -22,6 +22,7 @@ from privrec.studies.fingerprints import array_digest, dataset_digest, run_key
 from privrec.studies.training import host_of, plan_of, train_on, train_unsaved
 
 View = Literal["model", "server"]
+_PLAIN_JUDGING = {"top_k": 10, "sampled": None, "rerank": "none"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class GameModels:
         statistics = np.hstack([score_statistics(self.game, scorer), of_updates])
         if model:
             return Observation(statistics)
-        judged = replace(self.run, settings=self.run.settings.replace(top_k=10))
+        judged = replace(self.run, settings=self.run.settings.replace(**_PLAIN_JUDGING))
         ndcg = evaluate(judged, scorer, trained.model.context.catalogue).metrics["ndcg@10"]
         return Observation(statistics, np.nan if ndcg is None else ndcg)
 

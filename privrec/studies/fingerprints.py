@@ -3,33 +3,46 @@
 import hashlib
 import json
 import re
-import sys
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 import privrec
-from privrec.core.errors import InputError
-from privrec.core.plugins import load_class
 from privrec.core.settings import Settings
 from privrec.datasets.types import Dataset
 from privrec.privacy.budgets import read_budgets
+from privrec.studies.plug_in_code import modules_behind, source_of
 
 _PLUG_IN = re.compile(r'"([A-Za-z_][\w.]*:[A-Za-z_]\w*)"')
 _LIBRARIES = ("numpy", "scipy", "torch", "randomgen")
+#: Digests stand for what the files held, and where a run computes does not change it.
+_NOT_IN_KEY = {"data", "items", "valid_data", "test_data", "cores", "ray_address", "timeout"}
 
 
 def run_key(settings: Settings, data_digest: str, extra: Any) -> str:
-    """Paths are left out: the digests stand for what the files held."""
-    values = settings.model_dump(mode="json", exclude={"data", "items", "valid_data", "test_data"})
+    values = _stated(settings)
     if settings.budgets is not None:
         values["budgets"] = read_budgets(settings.budgets)
     described = json.dumps([values, data_digest, extra], sort_keys=True)
-    plug_ins = map(_plug_in_digest, _PLUG_IN.findall(described))
-    return _digest(described, _package_digest(), *plug_ins)[:24]
+    return _digest(described, code_digest(settings))[:24]
+
+
+def code_digest(settings: Settings) -> str:
+    """Of privrec, the libraries that compute, and the plug-ins that these settings name."""
+    return _digest(_package_digest(), *map(source_of, plug_in_modules(settings)))
+
+
+def plug_in_modules(settings: Settings) -> list[ModuleType]:
+    names = _PLUG_IN.findall(json.dumps(_stated(settings), sort_keys=True))
+    return [module for name in names for module in modules_behind(name)]
+
+
+def _stated(settings: Settings) -> dict[str, Any]:
+    return settings.model_dump(mode="json", exclude=_NOT_IN_KEY)
 
 
 def dataset_digest(dataset: Dataset) -> str:
@@ -39,7 +52,8 @@ def dataset_digest(dataset: Dataset) -> str:
     for matrix in (catalogue.categories, catalogue.tags):
         arrays += [matrix.indptr, matrix.indices, matrix.data]
     texts = json.dumps([dataset.user_ids, catalogue.item_ids, dataset.client_names])
-    return _digest(texts, repr(dataset.rating_scale), array_digest(*arrays))
+    stated = dataset.rating_scale, dataset.synthetic, dataset.public_catalogue, dataset.public_scale
+    return _digest(texts, repr(stated), array_digest(*arrays))
 
 
 def array_digest(*arrays: np.ndarray | None) -> str:
@@ -50,17 +64,6 @@ def array_digest(*arrays: np.ndarray | None) -> str:
 def _package_digest() -> str:
     sources = sorted(Path(privrec.__file__).parent.rglob("*.py"))
     return _digest(*map(version, _LIBRARIES), *(path.read_bytes() for path in sources))
-
-
-def _plug_in_digest(name: str) -> str:
-    """The module that is named, and those of the class's bases."""
-    try:
-        bases = load_class(name, object, {}, "").__mro__
-    except InputError:  # a value that only looks like module:Class
-        return ""
-    modules = {name.partition(":")[0], *(base.__module__ for base in bases)}
-    files = (getattr(sys.modules.get(module), "__file__", None) for module in sorted(modules))
-    return _digest(*(Path(file).read_bytes() for file in files if file))
 
 
 def _digest(*parts: str | bytes) -> str:

@@ -23,20 +23,40 @@ class _Section(Options):
     spelling: ClassVar[str] = "the study's {name!r}"
 
 
-class AttackSpec(_Section):
+class _Selective(_Section):
+    #: Keeps the runs whose label on an axis is one of these.
+    where: dict[str, list[Label]] = {}
+
+    def covers(self, labels: Mapping[str, str]) -> bool:
+        return all(labels.get(axis) in map(str, kept) for axis, kept in self.where.items())
+
+
+class AttackSpec(_Selective):
     unit: Literal["user", "interaction"] = "user"
     #: How many models are trained for each cell, to take turns as target and references.
     models: int = Field(8, ge=FEWEST_MODELS, multiple_of=2)
+    #: Attack the runs of these seeds only.
+    seeds: list[int] | None = None
 
 
-class TableSpec(_Section):
-    name: str = Field(pattern=r"^\w[\w.-]*$")
+class TuneSpec(_Selective):
+    #: Axes, as in a grid. Their product is tried for each run.
+    candidates: dict[str, list[Any]] = Field(min_length=1)
+    metric: str = "ndcg@10"
+    goal: Literal["highest", "lowest"] = "highest"
+
+
+class QuickSpec(_Selective):
+    #: These win over the study's own, to make its runs short.
+    settings: dict[str, Any] = {}
+
+
+class TableSpec(_Selective):
+    name: str = Field(pattern=r"^\w[\w.-]*$", max_length=50)
     title: str = ""
     rows: list[str] = []
     columns: str = METRIC
     metrics: list[str] = Field(["ndcg@10"], min_length=1)
-    #: Keeps the runs whose label on an axis is one of these.
-    where: dict[str, list[Label]] = {}
     #: In place of the study's baseline. An empty one turns the differences off.
     baseline: dict[str, Label] | None = None
 
@@ -46,16 +66,24 @@ class StudyFile(_Section):
     seeds: list[int] = Field([0], min_length=1)
     settings: dict[str, Any] = {}
     #: Each grid is a product of axes. The study is all of its grids together.
-    grid: list[dict[str, list[Any]]] = [{}]
+    grid: list[dict[str, list[Any]]] = Field([{}], min_length=1)
     attack: AttackSpec | None = None
     #: The labels of the runs that others are compared with, seed by seed.
     baseline: dict[str, Label] = {}
     tables: list[TableSpec] = []
+    #: A run is tuned by the first of these that covers it.
+    tune: list[TuneSpec] = []
+    quick: QuickSpec = QuickSpec()
 
-    @field_validator("grid", mode="before")
+    @field_validator("grid", "tune", mode="before")
     @classmethod
-    def _one_grid_is_a_list(cls, grid: Any) -> Any:
-        return [grid] if isinstance(grid, dict) else grid
+    def _one_is_a_list(cls, section: Any) -> Any:
+        return [section] if isinstance(section, dict) else section
+
+    def attack_on(self, cell: "Cell") -> AttackSpec | None:
+        spec = self.attack
+        is_attacked = spec and spec.covers(cell.labels) and cell.seed in (spec.seeds or self.seeds)
+        return spec if is_attacked else None
 
     @property
     def axes(self) -> list[str]:
@@ -85,6 +113,10 @@ def read_study(path: Path) -> StudyFile:
     study = StudyFile(**read_toml(path))
     if len(set(study.seeds)) < len(study.seeds):
         raise InputError(f"{path} repeats a seed, which would narrow its intervals: list each once")
+    if len({table.name.casefold() for table in study.tables}) < len(study.tables):
+        raise InputError(f"two tables of {path} share a name, and so a file: rename one")
+    if study.attack and not set(study.attack.seeds or ()) <= set(study.seeds):
+        raise InputError(f"the attack's seeds must be among the study's, {study.seeds}")
     for table in study.tables:
         named = [*table.rows, table.columns, *table.where]
         if unknown := [axis for axis in named if axis not in (*study.axes, METRIC)]:
@@ -96,19 +128,34 @@ def read_study(path: Path) -> StudyFile:
             raise InputError(
                 f"table {table.name!r} has several metrics: add {METRIC!r} to its rows"
             )
+    _check_labels(study)
     return study
+
+
+def _check_labels(study: StudyFile) -> None:
+    """A misspelt label in a `where` would silently leave runs out."""
+    known = {
+        (axis, label)
+        for grid in study.grid
+        for axis, values in grid.items()
+        for label, _ in choices(axis, values)
+    }
+    for section in filter(None, (study.attack, study.quick, *study.tune, *study.tables)):
+        for axis, labels in section.where.items():
+            if axis != METRIC and (wrong := [x for x in labels if (axis, str(x)) not in known]):
+                raise InputError(
+                    f"`where` asks for {axis} = {wrong[0]!r}, which no run has: use the grid's "
+                    "axes and labels"
+                )
 
 
 def expand(study: StudyFile, overrides: Mapping[str, Any]) -> list[Cell]:
     """Every run, with its settings checked. `overrides` win over the file."""
     cells = []
     for grid in study.grid:
-        choices = [_axis(axis, values) for axis, values in grid.items()]
-        for seed, chosen in itertools.product(study.seeds, itertools.product(*choices)):
-            labels = {axis: label for axis, (label, _) in zip(grid, chosen, strict=True)}
+        for seed, (labels, chosen) in itertools.product(study.seeds, combinations(grid)):
             # Masks cancel exactly, so a study skips them unless it asks.
-            layers = [{"masks": False}, study.settings, *(values for _, values in chosen)]
-            values = merge_values(*layers, overrides)
+            values = merge_values({"masks": False}, study.settings, chosen, overrides)
             if "seed" in values:
                 raise InputError("a study's runs take their seed from `seeds`: list it there")
             try:
@@ -122,15 +169,26 @@ def expand(study: StudyFile, overrides: Mapping[str, Any]) -> list[Cell]:
     return cells
 
 
-def _axis(axis: str, values: list[Any]) -> list[tuple[str, dict[str, Any]]]:
+def combinations(grid: Mapping[str, list[Any]]) -> list[tuple[dict[str, str], dict[str, Any]]]:
+    """The labels and the settings of each point of a grid."""
+    return [
+        (
+            {axis: label for axis, (label, _) in zip(grid, chosen, strict=True)},
+            merge_values(*(values for _, values in chosen)),
+        )
+        for chosen in itertools.product(*(choices(axis, values) for axis, values in grid.items()))
+    ]
+
+
+def choices(axis: str, values: list[Any]) -> list[tuple[str, dict[str, Any]]]:
     """Each value's label and settings. A table sets several; a plain value sets the axis."""
     if not values or axis in (METRIC, "seed"):
         raise InputError(f"the axis {axis!r} needs values, and another name than metric or seed")
-    choices = []
+    found = []
     for value in values:
         settings = dict(value) if isinstance(value, dict) else {axis: value, "label": value}
         label = settings.pop("label", None)
         if label is None:
             label = " ".join(f"{name}={each}" for name, each in settings.items())
-        choices.append((str(label), settings))
-    return choices
+        found.append((str(label), settings))
+    return found

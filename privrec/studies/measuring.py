@@ -1,31 +1,103 @@
 """One run of a study: train, judge, perhaps attack, and keep only the record."""
 
+import json
+import os
+import platform
+import tempfile
 import time
+import traceback
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from privrec.attacks.roc import Roc
 from privrec.attacks.trials import Trials
+from privrec.core.cores import limited_cores
+from privrec.core.errors import PrivrecError
 from privrec.core.settings import Settings
 from privrec.datasets import Dataset
-from privrec.runs.evaluation import evaluate
+from privrec.runs.evaluation import evaluate_model
 from privrec.runs.federation import Federation, federate
 from privrec.studies.attacking import _play, _twin_game
 from privrec.studies.attacking_models import GameModels
+from privrec.studies.fingerprints import code_digest, plug_in_modules
 from privrec.studies.grid import AttackSpec
+from privrec.studies.plug_in_code import portable_sources, provide_modules
 from privrec.studies.results import build_result
-from privrec.studies.training import train_unsaved
+from privrec.studies.training import check_plan, train_unsaved
 
 _ROC_POINTS = 60
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a run needs besides its data, so that any machine can do it."""
+
+    settings: Settings
+    attack: AttackSpec | None
+    #: The digests of its data and its code.
+    data: str
+    code: str
+    #: The source of each plug-in that is a single file, by module.
+    plug_ins: dict[str, bytes]
+    #: What the file of budgets holds, if there is one.
+    budgets: bytes | None
+
+    @staticmethod
+    def of(settings: Settings, attack: AttackSpec | None, data: str) -> "Job":
+        file = settings.budgets or ""
+        budgets = Path(file).read_bytes() if os.path.isfile(file) else None  # noqa: PTH113
+        sources = portable_sources(plug_in_modules(settings))
+        return Job(settings, attack, data, code_digest(settings), sources, budgets)
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    #: Only for an error that privrec did not raise on purpose.
+    traceback: str = ""
+
+
+def attempt(job: Job, dataset: Dataset) -> dict[str, Any] | Failure:
+    """A run's record. Hours of other runs should not end with an error in this one."""
+    try:
+        # Sums round differently on several threads, and figures must not depend on the machine.
+        with limited_cores(1):
+            record = measure(job.settings, job.attack, dataset)
+        return json.loads(json.dumps(record, allow_nan=False))
+    except PrivrecError as error:
+        return Failure(str(error))
+    except Exception as error:
+        return Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
+
+
+def attempt_elsewhere(job: Job, dataset: Dataset) -> dict[str, Any] | Failure:
+    """The same, on a machine that may have none of the study's files."""
+    provide_modules(job.plug_ins)
+    if code_digest(job.settings) != job.code:
+        return Failure(
+            f"the worker on {platform.node()} has other code than this study: install the same "
+            "privrec, NumPy, SciPy, torch and plug-in packages on every node"
+        )
+    if job.budgets is None:
+        return attempt(job, dataset)
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(job.budgets)
+        record = attempt(replace(job, settings=job.settings.replace(budgets=file.name)), dataset)
+    if isinstance(record, Failure):
+        return replace(record, message=record.message.replace(file.name, str(job.settings.budgets)))
+    record["result"]["config"]["budgets"] = job.settings.budgets
+    return record
 
 
 def measure(settings: Settings, attack: AttackSpec | None, dataset: Dataset) -> dict[str, Any]:
     started, cpu_started = time.perf_counter(), time.process_time()
     federation = federate(settings, dataset)
+    check_plan(federation)
     trained = train_unsaved(federation)
-    model = trained.model
-    evaluation = evaluate(federation, model.scorer(trained.state), model.context.catalogue)
+    evaluation = evaluate_model(federation, trained.model, trained.state)
     seconds = time.perf_counter() - started
     record: dict[str, Any] = {
         "result": build_result(federation, trained, trained.plan.events(), evaluation, seconds)

@@ -1,29 +1,28 @@
-"""Running a study: every cell that has not been run yet, and then the tables."""
+"""Running a study: tuning, every run that has not been done yet, and then the tables."""
 
-import logging
-import os
+import json
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from privrec.core.data_settings import ReadSettings
-from privrec.core.errors import InputError, PrivrecError
-from privrec.core.files import read_json, write_atomically, write_json
-from privrec.core.settings import Settings
-from privrec.datasets import Dataset, load_dataset
-from privrec.datasets.published import find_local, published_set
+from privrec.core.engine_settings import EngineSettings
+from privrec.core.settings import merge_values
 from privrec.server.app import Progress
-from privrec.studies.fingerprints import dataset_digest, run_key
-from privrec.studies.grid import AttackSpec, Cell, StudyFile, expand, read_study
-from privrec.studies.measuring import measure as _measure
+from privrec.studies.cost import cost_of
+from privrec.studies.grid import Cell, StudyFile, combinations, expand, read_study
 from privrec.studies.outcomes import Outcome
-from privrec.studies.stored import INDEX, STUDY_FORMAT, StoredStudy, read_record, record_path
-from privrec.studies.tables import Table, build_table, group, results_csv
+from privrec.studies.quick import quick_form
+from privrec.studies.sitting import Sitting, open_sitting
+from privrec.studies.stored import StoredStudy, is_study
+from privrec.studies.study_data import StudyData
+from privrec.studies.study_folder import save_index, save_tables
+from privrec.studies.tables import baseline_runs, group
 from privrec.studies.training import check_settings
+from privrec.studies.tuning import TUNING_NOTE, Tuning
 
-logger = logging.getLogger(__name__)
+_QUICK_NOTE = "This is the study's quick form: a few short runs, whose figures say nothing."
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,9 @@ class Study:
     runs: int
     #: The error of each run that failed. Running the study again retries these.
     failures: dict[str, str]
+    #: `wall_seconds`, `cpu_seconds`, `energy_wh`, `co2_grams` and their `assumptions`.
+    cost: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 def study(
@@ -43,101 +45,140 @@ def study(
     out: str | Path | None = None,
     data_dir: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
+    quick: bool = False,
+    cores: int | None = None,
+    ray_address: str | None = None,
     progress: Progress | None = None,
 ) -> Study:
-    """Run a study file into `out`, by default `studies/NAME`. Finished runs are not repeated."""
+    """Run a study file into `out`, by default `studies/NAME`. Finished runs are not repeated.
+
+    Runs use at most `cores`, on this machine or on the Ray cluster at `ray_address`.
+    """
+    overrides = merge_values(overrides or {})
+    stated = {name: overrides.pop(name, None) for name in ("cores", "ray_address")}
+    spec, cells, tunings = plan_study(file, overrides, quick)
+    where = EngineSettings(
+        cores=next((n for n in (cores, stated["cores"]) if n is not None), cells[0].settings.cores),
+        ray_address=ray_address or stated["ray_address"],
+    )
+    data = StudyData.load((cell.settings for cell in cells), data_dir)
+    folder = Path("studies", Path(file).stem + "-quick" * quick) if out is None else Path(out)
+    words = [str(file), *["--quick"] * quick]
+    notes = [_QUICK_NOTE] if quick else []
+    notes += [TUNING_NOTE] if tunings else []
+    notes += _overridden_axes(spec, overrides)
+    waiting = [Outcome(cell, "") for cell in cells]
+    command = study_command(words, data_dir, overrides)
+    stored = StoredStudy(folder, spec, waiting, command, data.synthetic, notes=notes)
+    total = len(cells) + sum(len(each.candidates) for each in tunings.values())
+    with open_sitting(folder, data, total, progress, where.cores, where.ray_address) as sitting:
+        stored, trials = _tune(stored, tunings, sitting)
+        return finish_study(run_cells(stored, sitting), sitting, trials)
+
+
+def plan_study(
+    file: str | Path, overrides: Mapping[str, Any], quick: bool
+) -> tuple[StudyFile, list[Cell], dict[int, Tuning]]:
+    """A file's runs, and the tuning of each by its position. Any mistake in it is found here."""
     spec = read_study(Path(file))
-    cells, tables = expand(spec, overrides or {}), spec.shown_tables
-    for table in tables:
+    cells = expand(spec, overrides)
+    for table in spec.shown_tables:
         group(table, cells)
-    for cell in cells:
+        baseline_runs(table.baseline or {}, cells)
+    if quick:
+        spec, cells = quick_form(spec, overrides)
+    tunings = {i: tuning for i, cell in enumerate(cells) if (tuning := Tuning.of(cell, spec))}
+    for cell in (*cells, *(trial for each in tunings.values() for trial in each.trials())):
         check_settings(cell.settings)
-    data = _load_all(cells, None if data_dir is None else Path(data_dir))
-    folder = Path("studies", Path(file).stem) if out is None else Path(out)
-    _open_folder(folder, spec)
-
-    outcomes: list[Outcome] = []
-    for cell in cells:
-        if progress:
-            progress(len(outcomes), len(cells))
-        outcomes.append(_outcome(cell, spec.attack, *data[_reading(cell.settings)], folder))
-    if progress:
-        progress(len(cells), len(cells))
-
-    write_atomically(folder / "results.csv", results_csv(outcomes, spec.axes))
-    is_synthetic = any(dataset.synthetic for dataset, _ in data.values())
-    command = shlex.join(["privrec", "study", str(file)])
-    write_json(folder / INDEX, StoredStudy(folder, spec, outcomes, command, is_synthetic).index())
-    markdown = dict(_save(build_table(t, outcomes), folder, is_synthetic) for t in tables)
-    failures = {str(each.cell): each.error for each in outcomes if each.error}
-    return Study(folder, markdown, len(cells), failures)
+    return spec, cells, tunings
 
 
-def _reading(settings: Settings) -> ReadSettings:
-    return ReadSettings(**settings.model_dump(include=set(ReadSettings.model_fields)))
+def run_cells(stored: StoredStudy, sitting: Sitting) -> StoredStudy:
+    """The study with its waiting runs done. Meanwhile its folder opens, with what there is."""
+    waiting = [i for i, each in enumerate(stored.outcomes) if each.status == "waiting"]
+    cells = [stored.outcomes[position].cell for position in waiting]
+    requests = [(cell, stored.spec.attack_on(cell)) for cell in cells]
+
+    def filled(found: list[Outcome]) -> StoredStudy:
+        new = dict(zip(waiting, found, strict=True))
+        return replace(stored, outcomes=[new.get(i, old) for i, old in enumerate(stored.outcomes)])
+
+    save_index(filled(sitting.look_up(requests)))
+    return filled(sitting.run(requests))
 
 
-def _load_all(cells: list[Cell], data_dir: Path | None) -> dict[ReadSettings, tuple[Dataset, str]]:
-    """Each data set with its digest. All are read first, so that a missing file stops no work."""
-    if data_dir is not None and not data_dir.is_dir():
-        raise InputError(f"--data-dir {data_dir} is not a folder: check the path")
-    loaded = {}
-    for reading in dict.fromkeys(_reading(cell.settings) for cell in cells):
-        dataset = load_dataset(reading if data_dir is None else _within(reading, data_dir))
-        loaded[reading] = dataset, dataset_digest(dataset)
-    return loaded
+def try_candidates(stored: StoredStudy, trials: Sequence[Cell], sitting: Sitting) -> list[Outcome]:
+    """Runs on validation data. They are kept in the study's folder, and shown in no table."""
+    if not is_study(stored.folder):
+        save_index(stored)
+    return sitting.run([(cell, None) for cell in trials])
 
 
-def _within(reading: ReadSettings, data_dir: Path) -> ReadSettings:
-    """The same settings, with each file that `data_dir` holds taken from there."""
-    found: dict[str, str | Path] = {}
-    for name in ("data", "items", "valid_data", "test_data"):
-        value = getattr(reading, name)
-        if value in (None, "synthetic", "none"):
-            continue
-        if os.path.lexists(data_dir / value):
-            found[name] = data_dir / value
-        elif name == "data" and (published := published_set(value)):
-            found[name] = find_local(published, published.files[0], data_dir) or value
-    return reading.replace(**found)
+def finish_study(stored: StoredStudy, sitting: Sitting, trials: Sequence[Outcome]) -> Study:
+    cost, notes = cost_of(sitting.records.values()), [*stored.notes, *_unknown_metrics(stored)]
+    stored = replace(stored, cost=cost, notes=notes)
+    save_index(stored)
+    tables = save_tables(stored)
+    runs = [*trials, *stored.outcomes]
+    failures = {str(each.cell): each.error for each in runs if each.error}
+    return Study(stored.folder, tables, len(runs), failures, cost, notes)
 
 
-def _open_folder(folder: Path, spec: StudyFile) -> None:
-    try:
-        if (folder / INDEX).exists():
-            read_json(folder / INDEX, STUDY_FORMAT)
-        elif folder.exists() and any(folder.iterdir()):
-            raise InputError(f"{folder} holds files but no study: choose another --out")
-        folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / INDEX, {"format_version": STUDY_FORMAT, **spec.model_dump(mode="json")})
-        for part in ("runs", "tables"):
-            (folder / part).mkdir(exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {folder} ({error.strerror}): choose another --out"
-        ) from None
+def study_command(words: list[str], data_dir: str | Path | None, values: Mapping[str, Any]) -> str:
+    if data_dir is not None:
+        words = [*words, "--data-dir", str(data_dir)]
+    assignments = [word for each in _assignments(values) for word in ("--set", each)]
+    return shlex.join(["privrec", "study", *words, *assignments])
 
 
-def _outcome(
-    cell: Cell, attack: AttackSpec | None, dataset: Dataset, digest: str, folder: Path
-) -> Outcome:
-    key = run_key(cell.settings, digest, attack and attack.model_dump())
-    if found := read_record(folder, key):
-        return Outcome(cell, key, found)
-    try:
-        record = {"format_version": STUDY_FORMAT, **_measure(cell.settings, attack, dataset)}
-    except Exception as error:  # hours of other runs should not end with this one
-        logger.warning(
-            "run (%s) failed: %s", cell, error, exc_info=not isinstance(error, PrivrecError)
-        )
-        return Outcome(cell, key, error=str(error) or type(error).__name__)
-    write_json(record_path(folder, key), record)
-    return Outcome(cell, key, record)
+def _assignments(values: Mapping[str, Any], prefix: str = "") -> list[str]:
+    found = []
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            found += _assignments(value, f"{prefix}{name}.")
+        elif value is not None:
+            found.append(f"{prefix}{name}={json.dumps(value, ensure_ascii=False, default=str)}")
+    return found
 
 
-def _save(table: Table, folder: Path, is_synthetic: bool) -> tuple[str, str]:
-    title = (table.spec.title or table.spec.name) + (" (SYNTHETIC data)" if is_synthetic else "")
-    markdown = table.markdown()
-    write_atomically(folder / "tables" / f"{table.spec.name}.md", f"{title}\n\n{markdown}")
-    write_atomically(folder / "tables" / f"{table.spec.name}.csv", table.csv())
-    return title, markdown
+def _tune(
+    stored: StoredStudy, tunings: Mapping[int, Tuning], sitting: Sitting
+) -> tuple[StoredStudy, list[Outcome]]:
+    """The study with each tuned run's best settings, and the trials that chose them."""
+    if not tunings:
+        return stored, []
+    trials = try_candidates(
+        stored, [t for each in tunings.values() for t in each.trials()], sitting
+    )
+    unread, outcomes, choices = iter(trials), list(stored.outcomes), []
+    for position, tuning in tunings.items():
+        best, choice = tuning.choose([next(unread) for _ in tuning.candidates])
+        choices.append(choice)
+        if best:
+            outcomes[position] = Outcome(best, "")
+        else:
+            error = f"no candidate gave a validation {tuning.spec.metric}: check [tune]"
+            outcomes[position] = Outcome(tuning.cell, "", error=error)
+            sitting.total -= 1
+    return replace(stored, outcomes=outcomes, tuning=choices), trials
+
+
+def _overridden_axes(spec: StudyFile, overrides: Mapping[str, Any]) -> list[str]:
+    def names(values: Mapping[str, Any]) -> set[str]:
+        return {each.partition("=")[0] for each in _assignments(values)}
+
+    varied = {name for grid in spec.grid for _, each in combinations(grid) for name in names(each)}
+    return [
+        f"Every run has the {name} that the command gave, whatever its labels say."
+        for name in sorted(varied & names(overrides))
+    ]
+
+
+def _unknown_metrics(stored: StoredStudy) -> list[str]:
+    known = {name for each in stored.outcomes for name in each.figures}
+    asked = dict.fromkeys(name for table in stored.spec.shown_tables for name in table.metrics)
+    return [
+        f"No run has a figure named {name}. The header of results.csv lists those that there are."
+        for name in asked
+        if known and name not in known
+    ]

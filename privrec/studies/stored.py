@@ -31,7 +31,7 @@ class StoredStudy:
     verdict: dict[str, Any] | None = None
     #: `wall_seconds`, `cpu_seconds`, `energy_wh` and the sentence `assumptions`.
     cost: dict[str, Any] | None = None
-    #: For each tuned group of runs, its `labels`, the candidates' `scores` and the one `chosen`.
+    #: For each tuned run, its `labels` and `seed`, the candidates' `scores` and the one `chosen`.
     tuning: list[dict[str, Any]] = field(default_factory=list)
     #: Sentences that belong beside the figures.
     notes: list[str] = field(default_factory=list)
@@ -108,7 +108,7 @@ def read_record(folder: Path, key: str) -> dict[str, Any]:
 
 
 def _listed(run: dict[str, Any]) -> tuple[Cell, str, str]:
-    if not re.fullmatch("[0-9a-f]+", run["key"]):
+    if not re.fullmatch("[0-9a-f]*", run["key"]):
         raise ValueError(f"{run['key']} is no key of a run")
     cell = Cell(dict(run["labels"]), int(run["seed"]), Settings(**run["settings"]))
     return cell, run["key"], run["error"]

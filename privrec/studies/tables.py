@@ -1,19 +1,18 @@
-"""A study's tables: the mean over seeds, with its 95% interval."""
+"""A study's tables: the mean over seeds and the paired difference, with 95% intervals."""
 
-import csv
-import io
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from scipy.special import stdtrit
 
 from privrec.core.errors import InputError
-from privrec.core.text import printable
+from privrec.core.text import printable, round_up
 from privrec.studies.grid import METRIC, Cell, Label, TableSpec
 from privrec.studies.outcomes import Outcome
+from privrec.studies.table_formats import as_csv, as_latex, as_markdown, markdown_text
 
 
 @dataclass(frozen=True)
@@ -33,18 +32,26 @@ class Estimate:
             margin = float(stdtrit(count - 1, 0.975)) * statistics.stdev(values) / math.sqrt(count)
         return Estimate(statistics.fmean(values) if values else None, margin, count)
 
+    def text(self, sign: str = "") -> str:
+        margin = "" if self.margin is None else f" ± {self.margin:.3f}"
+        return "not defined" if self.mean is None else f"{self.mean:{sign}z.3f}{margin}"
+
 
 @dataclass(frozen=True)
 class Entry(Estimate):
     failed: int
     #: Each run less the baseline's run of the same seed. None for the baseline, or without one.
     difference: Estimate | None = None
+    metric: str = ""
 
     def __str__(self) -> str:
         if self.mean is None:
             return "failed" if self.failed else "not defined"
-        margin = "" if self.margin is None else f" ± {self.margin:.3f}"
-        return f"{self.mean:.3f}{margin}" + (f" ({self.failed} failed)" if self.failed else "")
+        shown = self.text()
+        if self.metric == "epsilon_spent":  # never rounded down
+            shown = round_up(self.mean)
+            shown += f" ± {self.margin:.3f}" if (self.margin or 0) > 1e-6 * self.mean else ""
+        return shown + (f" ({self.failed} failed)" if self.failed else "")
 
 
 @dataclass(frozen=True)
@@ -53,37 +60,53 @@ class Table:
     #: By the row's labels and the column's label, in the order of the grid.
     entries: dict[tuple[tuple[str, ...], str], Entry]
 
+    def lines(self, differences: bool = False) -> list[list[str]]:
+        """The header and the rows, as plain text. Without any difference to show, nothing."""
+        texts = {place: str(entry) for place, entry in self.entries.items()}
+        if differences:
+            texts = {p: e.difference.text("+") for p, e in self.entries.items() if e.difference}
+        rows = dict.fromkeys(row for row, _ in texts)
+        shown = {column for _, column in texts}
+        columns = dict.fromkeys(column for _, column in self.entries if column in shown)
+        body = [[*row, *(texts.get((row, column), "") for column in columns)] for row in rows]
+        return [[*self.spec.rows, *columns], *body] if body else []
+
     def markdown(self) -> str:
-        rows = dict.fromkeys(row for row, _ in self.entries)
-        columns = dict.fromkeys(column for _, column in self.entries)
-        lines = [
-            [*self.spec.rows, *columns],
-            *([*row, *(str(self.entries.get((row, c), "")) for c in columns)] for row in rows),
-        ]
-        lines = [[printable(text).replace("|", r"\|") for text in line] for line in lines]
-        widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        padded = (" | ".join(map(str.ljust, line, widths)) for line in lines)
-        return "".join(f"| {line} |\n" for line in padded)
+        return "\n".join(
+            f"{markdown_text(caption)}\n\n" * bool(caption) + as_markdown(lines)
+            for caption, lines in self._parts()
+        )
+
+    def latex(self) -> str:
+        return "\n".join(
+            f"% {printable(caption)}\n" * bool(caption) + as_latex(lines, len(self.spec.rows))
+            for caption, lines in self._parts()
+        )
 
     def csv(self) -> str:
         header = [*self.spec.rows, self.spec.columns, "mean", "margin_95", "runs", "failed"]
-        lines = [
-            [*row, column, entry.mean, entry.margin, entry.runs, entry.failed]
-            for (row, column), entry in self.entries.items()
-        ]
-        return as_csv([header, *lines])
+        lines: list[Sequence[object]] = [[*header, "difference", "difference_margin_95", "pairs"]]
+        for (row, column), entry in self.entries.items():
+            paired = astuple(entry.difference or Estimate.of([]))
+            lines.append(
+                [*row, column, entry.mean, entry.margin, entry.runs, entry.failed, *paired]
+            )
+        return as_csv(lines)
+
+    def _parts(self) -> list[tuple[str, list[list[str]]]]:
+        baseline = ", ".join(f"{k} = {label}" for k, label in (self.spec.baseline or {}).items())
+        paired = f"The difference from {baseline}, paired by seed", self.lines(differences=True)
+        return [part for part in (("", self.lines()), paired) if part[1]]
 
 
 def group(spec: TableSpec, cells: Sequence[Cell]) -> dict[tuple[tuple[str, ...], str], list[int]]:
     """The positions of the runs behind each entry. They may differ in their seed alone."""
-    wanted = {axis: set(map(str, labels)) for axis, labels in spec.where.items()}
     groups = defaultdict(list)
     for position, cell in enumerate(cells):
         for metric in spec.metrics:
             labels = {**cell.labels, METRIC: metric}
             is_shown = all(axis in labels for axis in (*spec.rows, spec.columns))
-            if is_shown and all(labels.get(axis) in kept for axis, kept in wanted.items()):
+            if is_shown and spec.covers(labels):
                 groups[tuple(labels[axis] for axis in spec.rows), labels[spec.columns]].append(
                     position
                 )
@@ -136,6 +159,7 @@ def build_table(spec: TableSpec, outcomes: Sequence[Outcome]) -> Table:
             **vars(Estimate.of(values.values())),
             failed=sum(outcomes[i].status == "failed" for i in positions),
             difference=Estimate.of(differences) if differences else None,
+            metric=metric,
         )
     return Table(spec, entries)
 
@@ -153,9 +177,3 @@ def results_csv(outcomes: Sequence[Outcome], axes: Sequence[str]) -> str:
         for each in outcomes
     ]
     return as_csv([[*axes, "seed", *names, "error"], *lines])
-
-
-def as_csv(lines: Iterable[Sequence[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(lines)
-    return text.getvalue()

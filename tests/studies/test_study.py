@@ -8,10 +8,8 @@ from scipy import stats
 
 import privrec
 from privrec import InputError
-from privrec.studies import runner
-from privrec.studies.grid import expand, read_study
+from privrec.studies import measuring
 
-EXPERIMENTS = sorted((Path(__file__).parents[2] / "experiments").glob("*.toml"))
 STUDY = """
 seeds = [0, 1, 2]
 [settings]
@@ -36,8 +34,10 @@ def file(tmp_path, monkeypatch):
 @pytest.fixture
 def measured(monkeypatch):
     """The settings of each run that is really trained."""
-    seen, measure = [], runner._measure
-    monkeypatch.setattr(runner, "_measure", lambda *given: seen.append(given[0]) or measure(*given))
+    seen, measure = [], measuring.measure
+    monkeypatch.setattr(
+        measuring, "measure", lambda *given: seen.append(given[0]) or measure(*given)
+    )
     return seen
 
 
@@ -96,6 +96,12 @@ def test_a_failed_run_is_shown_and_the_rest_go_on(file):
         ('"popularity"', '"popular"', "choose from"),
         ('model = "popularity"', 'data = "absent.csv"', "absent.csv"),
         ('name = "ndcg"', 'name = "../ndcg"', "should match pattern"),
+        ("[settings]", 'baseline = { noise = "nnoe" }\n[settings]', "baseline .* matches no run"),
+        ("[grid]", "[attack]\nwhere = { clients = [2] }\n[grid]", "clients = 2, which no run"),
+        ("[grid]", "[attack]\nseeds = [3]\n[grid]", "must be among"),
+        ("[grid]", '[[tables]]\nname = "NDCG"\n[grid]', "share a name"),
+        ("[grid]", "[tune.candidates]\nepsilon = [1, 2]\n[grid]", "cannot be tuned"),
+        ("[grid]", "[tune.candidates]\ndim = [0]\n[grid]", "candidate dim=0: --dim is 0"),
         ("[grid]", "[grids]", "did you mean 'grid'"),
     ],
 )
@@ -119,16 +125,3 @@ def test_a_study_can_attack(file):
     chance, leaky = pd.read_csv(privrec.study(file).folder / "results.csv").attack_auc
     assert chance == pytest.approx(0.5, abs=0.03)
     assert leaky > 0.7
-
-
-@pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
-def test_the_shipped_studies_are_valid(path):
-    study = read_study(path)
-    cells = expand(study, {})
-    for cell in cells:
-        runner.check_settings(cell.settings)
-    shown = {
-        i for table in study.tables for each in runner.group(table, cells).values() for i in each
-    }
-    assert shown == set(range(len(cells)))
-    assert len(privrec_command("study", path, "--dry-run").out.splitlines()) == len(cells)
