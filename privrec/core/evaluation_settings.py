@@ -26,7 +26,7 @@ class RerankSettings(Flags):
     rerank: Literal["none", "genre", "popularity"] = Field(
         "none", description="Calibrate each list to its user's history, on the device."
     )
-    rerank_strength: float = Field(0.5, ge=0, le=1, description="Calibration's weight in a list.")
+    rerank_strength: float = Field(0.2, ge=0, le=1, description="Calibration's weight in a list.")
 
     def overridden(self, rerank: str | None, strength: float | None) -> "RerankSettings":
         """These settings, with a caller's choices for one list where any are given."""

@@ -26,6 +26,7 @@ from privrec.runs.scoring import checked_scores
 
 RELEASE_FORMAT = 1
 _STATE = "state/"
+_PLAIN = RerankSettings()
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Release:
 
         `rerank` is `"genre"` or `"popularity"`, to calibrate the list to the liked items.
         """
-        reranking = RerankSettings().overridden(rerank, rerank_strength)
+        reranking = _PLAIN.overridden(rerank, rerank_strength)
         item_ids = list(
             dict.fromkeys(map(as_id, [liked] if isinstance(liked, str | int) else liked))
         )
@@ -89,7 +90,7 @@ class Release:
         return self.recommend_from(history, history.matrix, k, reranking)
 
     def recommend_from(
-        self, history: Histories, seen: sparse.csr_array, k: int, reranking: RerankSettings
+        self, history: Histories, seen: sparse.csr_array, k: int, reranking: RerankSettings = _PLAIN
     ) -> list[Recommendation]:
         if k < 1:
             raise InputError(f"-k is {k}: ask for at least one item")
