@@ -11,9 +11,10 @@ from flwr.clientapp import ClientApp
 
 from privrec.client.client import Client
 from privrec.client.devices import Placement
-from privrec.core.errors import BudgetExceededError
+from privrec.core.errors import BudgetExceededError, StorageError
 from privrec.core.messages import (
     BUDGET_REFUSED,
+    CANNOT_RECORD,
     CLIENT_FAILED,
     KEPT,
     RoundConfig,
@@ -22,7 +23,7 @@ from privrec.core.messages import (
     to_record,
 )
 from privrec.privacy.mechanism import Terms
-from privrec.privacy.secure_sum import respond
+from privrec.privacy.secure_sum import INPUT_STAGE, STAGES, ProtocolError, respond
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ def client_app(locate: Locate) -> ClientApp:
                 )
             except BudgetExceededError as refusal:
                 return Message(Error(BUDGET_REFUSED, str(refusal)), reply_to=message)
+            except StorageError as error:
+                return Message(Error(CANNOT_RECORD, str(error)), reply_to=message)
             except Exception as error:
                 # The text of an error may quote private data, so it stays in the client's log.
                 if type(error) not in logged:
@@ -92,17 +95,22 @@ def _train_secure(
         raise PermissionError("this client was not set up for secure sums")
     config, reply = RoundConfig.from_record(request["config"]), RecordDict()
     payload: dict[str, Any] = dict(request["secure"])
-    saved: Any = node.state.get(_SECURE_STATE, ConfigRecord()).get("state")
+    stage, summed = payload.pop("stage"), payload.pop("summed", "")
+    saved: Any = node.state.get(_SECURE_STATE, ConfigRecord())
     answer, state = respond(
-        payload.pop("stage"),
+        stage,
         client.index,
         client.topology(config),
         config.query,
         payload,
-        saved,
+        saved.get("state"),
         lambda: _update(client, placement, request, reply, node),
     )
-    node.state[_SECURE_STATE] = ConfigRecord({} if state is None else {"state": state})
+    # Two sums that share some of their noise would expose the clients in which they differ.
+    if stage == STAGES[-1] and not client.ledger.bind(saved["tag"], (payload["alive"], summed)):
+        raise ProtocolError("This client's noise was unmasked before, in another sum.")
+    tag = client.ledger.latest_tag if stage == INPUT_STAGE else saved.get("tag", "")
+    node.state[_SECURE_STATE] = ConfigRecord({} if state is None else {"state": state, "tag": tag})
     reply["secure"] = ConfigRecord(dict(answer))
     return reply
 
@@ -118,7 +126,10 @@ def _update(
     terms = None if asked is None else Terms(asked["scale"], asked["weight"])
     state = from_record(find_record(request, ArrayRecord, "arrays"))
     if not client.host.job(config).queries[config.query].local_steps:
-        return client.update(config, state, terms, device)
+        update = client.update(config, state, terms, device)
+        if client.settings.privacy == "secure":
+            reply["config"]["tag"] = client.ledger.latest_tag  # type: ignore[assignment]
+        return update
     kept = from_record(find_record(node.state, ArrayRecord, KEPT))
     change, kept = client.train_locally(config, state, terms, device, kept)
     node.state[KEPT] = to_record(kept)

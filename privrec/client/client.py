@@ -3,7 +3,8 @@
 import hashlib
 import json
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,7 @@ from privrec.datasets.types import Histories
 from privrec.models.records import RecordModel
 from privrec.privacy.accounting import Event, fits_budget
 from privrec.privacy.item_selection import select_items
-from privrec.privacy.ledger import Ledger, ledger_path
-from privrec.privacy.mechanism import Terms, charged_stream, release
+from privrec.privacy.mechanism import Terms, charged_outcome, charged_stream, release
 from privrec.privacy.noise import SecretStreams, pick_top
 from privrec.privacy.plan import Allowance, ClientProfile, flip_event, selection_event
 from privrec.privacy.queries import Query, Tensors
@@ -45,11 +45,10 @@ class Client:
 
     def __init__(self, index: int, host: Host) -> None:
         self.index, self.host, self.settings = index, host, host.settings
-        shard, folder = host.shards[index], host.ledger_folder
+        shard = host.shards[index]
         self.histories = shard.histories
         self.profile = ClientProfile.of(self.settings, shard.histories.counts, shard.epsilon)
-        path = None if folder is None else ledger_path(folder, index)
-        self.ledger = Ledger(path, shard.epsilon, self.settings.delta, self.settings.unit)
+        self.ledger = host.open_ledger(index)
         self.streams = SecretStreams(
             _seeded_key(self.settings, index, shard.histories, shard.epsilon)
         )
@@ -58,8 +57,10 @@ class Client:
         if not self.settings.private_items:
             raise ValueError("this client was not set up to choose items")
         event = selection_event(self.settings, self.profile)
-        chosen = select_items(self.histories, event, self.ledger, self.streams)
-        return sorted(self.host.catalogue.item_ids[index] for index in chosen)
+        item_ids = self.host.catalogue.item_ids
+        names = (self.host.run_id, json.dumps(item_ids))
+        chosen = select_items(self.histories, event, self.ledger, self.streams, names)
+        return sorted(item_ids[index] for index in chosen)
 
     def topology(self, config: RoundConfig) -> Topology:
         """A secure round's shape, from this client's own allowance for dropouts and colluders."""
@@ -89,7 +90,8 @@ class Client:
             summer.rehearse()
             job.rehearsed.add(query.name)
         total = summer.bounded_sum(histories)
-        noised = release(query, total, terms, settings.unit, self.ledger, self.streams)
+        request = self._request(config, state)
+        noised = release(query, total, terms, settings.unit, self.ledger, self.streams, request)
         if settings.privacy == "client":
             return noised.astype(np.float32)
         return FixedPoint(config.bound).encode(noised, terms.entry_limit(query, self.profile.users))
@@ -108,26 +110,38 @@ class Client:
         )
         rate_factor = config.rate_factor * model.recipe.rate_decay ** (query.stage - 1)
         steps = Steps(query.local_steps, query.sample_rate, rate_factor)
-        rng = public_rng(seed, "batches", self.index, config.server_round)
-        if settings.privacy == "dp-sgd":
-            # No weight applies to local steps, so none may lower their price.
-            terms = self._accept(terms and Terms(terms.noise_scale), query, config)
-            event = terms.event(query, settings.unit)
-            self._price_whole_schedule(event, job)
-            inputs = (config, steps, *state.values(), *kept.values(), *self._raw_data())
-            rng = charged_stream(query.name, event, self.ledger, self.streams, inputs)
-            steps = Steps.charged(event, query.clip_norm, rate_factor)
-        data = self.flipped if settings.privacy == "ldp" else self.histories
-        moved, kept = take_steps(model, data, state, kept, steps, rng, device)
-        change = query.flatten({name: moved[name] - state[name] for name in query.shapes})
-        return change.astype(np.float32), kept
+
+        def train(steps: Steps, rng: np.random.Generator) -> tuple[np.ndarray, Tensors]:
+            data = self.flipped if settings.privacy == "ldp" else self.histories
+            moved, own = take_steps(model, data, state, kept, steps, rng, device)
+            change = query.flatten({name: moved[name] - state[name] for name in query.shapes})
+            return change.astype(np.float32), own
+
+        if settings.privacy != "dp-sgd":
+            return train(steps, public_rng(seed, "batches", self.index, config.server_round))
+        # No weight applies to local steps, so none may lower their price.
+        terms = self._accept(terms and Terms(terms.noise_scale), query, config)
+        event = terms.event(query, settings.unit)
+        self._price_whole_schedule(event, job)
+        inputs = (self._request(config, state), steps, kept, self._raw_data())
+        charged = partial(train, Steps.charged(event, query.clip_norm, rate_factor))
+        return charged_outcome(query.name, event, self.ledger, self.streams, inputs, charged)
 
     @cached_property
     def flipped(self) -> Flipped:
         """The shard after randomised response. Under `ldp`, training reads nothing else."""
         event = flip_event(self.profile)
-        rng = charged_stream(FLIPS, event, self.ledger, self.streams, self._raw_data())
+        inputs = (self.host.run_id, self._raw_data())
+        rng = charged_stream(FLIPS, event, self.ledger, self.streams, inputs)
         return Flipped.of(self.histories, 1 / event.noise_multiplier, rng)
+
+    def _request(self, config: RoundConfig, state: Tensors) -> tuple[object, ...]:
+        """All that is public about a release. Only the very same may be repeated for free."""
+        return self.host.run_id, self._stated, config, state
+
+    @cached_property
+    def _stated(self) -> str:
+        return json.dumps(_stated(self.settings), sort_keys=True, default=str)
 
     def _raw_data(self) -> tuple[object, ...]:
         matrix = self.histories.matrix
@@ -151,15 +165,18 @@ class Client:
         return replace(asked, shares=Allowance.for_round(settings, count).shares(count))
 
 
+def _stated(settings: Settings) -> dict[str, Any]:
+    # Without defaults, so that a setting which a later version adds changes no seeded result.
+    return settings.model_dump(exclude=_NOT_IN_SEEDED_KEY, exclude_defaults=True)
+
+
 def _seeded_key(
     settings: Settings, index: int, histories: Histories, epsilon: float
 ) -> bytes | None:
     """For `--seed`: other settings, or another shard or budget of this client, give other noise."""
     if settings.seed is None:
         return None
-    # Without defaults, so that a setting which a later version adds changes no seeded result.
-    stated = settings.model_dump(exclude=_NOT_IN_SEEDED_KEY, exclude_defaults=True)
-    described = [stated, index, epsilon]
+    described = [_stated(settings), index, epsilon]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
     for part in (histories.matrix.indptr, histories.matrix.indices):
         digest.update(part.astype("<i8").tobytes())

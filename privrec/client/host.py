@@ -12,6 +12,7 @@ from privrec.datasets import stored_catalogue
 from privrec.datasets.types import ABSENT, Catalogue, Histories
 from privrec.models.contract import Model, PublicContext
 from privrec.models.registry import build_model, model_options
+from privrec.privacy.ledger import Ledger, ledger_path
 from privrec.privacy.queries import Query
 
 
@@ -48,6 +49,11 @@ class Host:
 
     def __post_init__(self) -> None:
         self._job: tuple[object, Job] | None = None
+
+    def open_ledger(self, client: int) -> Ledger:
+        path = self.ledger_folder and ledger_path(self.ledger_folder, client)
+        epsilon, settings = self.shards[client].epsilon, self.settings
+        return Ledger(path, epsilon, settings.delta, settings.unit, run_id=self.run_id)
 
     def job(self, config: RoundConfig) -> Job:
         key = (config.users, config.noise, config.catalogue, config.records, config.shards)

@@ -13,5 +13,9 @@ class RunError(PrivrecError, RuntimeError):
     """A run that started and could not finish."""
 
 
+class StorageError(RunError):
+    """What a run must keep could not be written, as on a full disk."""
+
+
 class BudgetExceededError(PrivrecError):
     """A client was asked for a release that its privacy budget cannot pay for."""

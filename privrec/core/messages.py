@@ -29,6 +29,8 @@ KEPT = "kept"
 
 #: The code of an error reply from a client whose ledger refused, and so was not charged.
 BUDGET_REFUSED = 100
+#: The code of one from a client that could not write its ledger, and so released nothing.
+CANNOT_RECORD = 101
 #: Flower's code for a client that raised.
 CLIENT_FAILED = 2
 

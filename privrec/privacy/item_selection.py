@@ -26,13 +26,18 @@ def selection_threshold(event: Event) -> float:
 
 
 def select_items(
-    histories: Histories, event: Event, ledger: Ledger, streams: SecretStreams
+    histories: Histories, event: Event, ledger: Ledger, streams: SecretStreams, names: object = None
 ) -> np.ndarray:
-    """Charge the ledger, then return the indices of the items that may be named."""
+    """Charge the ledger, then return the indices of the items that may be named.
+
+    `names` are the ids that the indices stand for.
+    """
     if event.kind != "item_selection" or not event.delta > 0:
         raise ValueError("choosing items needs an item_selection event with a δ")
-    rng = streams.generator("selection", ledger.charge(RELEASE_NAME, event))
     matrix, counts = histories.matrix, histories.counts
+    inputs = (names, matrix.shape, matrix.indptr, matrix.indices)
+    charge = ledger.charge_once(RELEASE_NAME, event, inputs)
+    rng = streams.or_keyed(charge.key).generator("selection", charge.number)
     users = np.repeat(np.arange(len(histories)), counts)
     shuffled = np.lexsort((rng.random(matrix.nnz), users))
     votes = shuffled[np.arange(matrix.nnz) - matrix.indptr[users] < MOST_VOTES]

@@ -1,8 +1,9 @@
 """One client's release: the terms that it is asked for, their price, and their noise."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from privrec.privacy.accounting import Event, epsilon_per_pick
 from privrec.privacy.ledger import Ledger
 from privrec.privacy.noise import SecretStreams, gaussian_share, laplace_share, pick_top
 from privrec.privacy.queries import Query, Unit
+
+Outcome = TypeVar("Outcome")
 
 
 def query_event(query: Query, multiplier: float) -> Event:
@@ -57,10 +60,33 @@ def charged_stream(
 ) -> np.random.Generator:
     """Charge the ledger for a release, then return the secret stream that it may draw from.
 
-    `inputs` are all else that the release depends on: arrays, bytes, or values with a stable repr.
+    `inputs` are all else that the release depends on, in the forms that `tag_of` takes. With the
+    same ones, any process gets the same stream for no new charge, since the same bytes say nothing
+    new. Any others are charged, and get new noise even in a seeded run.
     """
-    # A repeated request is charged again and gets new noise, even in a seeded run.
-    return streams.generator("query", name, ledger.charge(name, event))
+    charge = ledger.charge_once(name, event, inputs)
+    return streams.or_keyed(charge.key).generator("query", name, charge.number)
+
+
+def charged_outcome(
+    name: str,
+    event: Event,
+    ledger: Ledger,
+    streams: SecretStreams,
+    inputs: object,
+    compute: Callable[[np.random.Generator], Outcome],
+) -> Outcome:
+    """What `compute` makes of a charged stream, for a release whose noise enters on the way.
+
+    Other code or another device may make something else of the same inputs and stream. That is
+    thrown away, and the release is charged again.
+    """
+    attempt = 0
+    while True:
+        outcome = compute(charged_stream(name, event, ledger, streams, (inputs, attempt)))
+        if ledger.bind(ledger.latest_tag, [outcome]):
+            return outcome
+        attempt += 1
 
 
 def release(
@@ -70,12 +96,17 @@ def release(
     unit: Unit,
     ledger: Ledger,
     streams: SecretStreams,
+    request: object = None,
 ) -> np.ndarray:
-    """Charge the ledger, then return the noised vector. Every entry is noised, touched or not."""
+    """Charge the ledger, then return the noised vector. Every entry is noised, touched or not.
+
+    `request` is what the sum answers. Without it, a free repeat would tell the server that two
+    different requests have the same sum.
+    """
     if query.noise == "exponential" and (terms.shares > 1 or unit != "user"):
         raise ValueError("the exponential mechanism protects users of a single client only")
     event = terms.event(query, unit)
-    rng = charged_stream(query.name, event, ledger, streams, (terms, clipped_sum))
+    rng = charged_stream(query.name, event, ledger, streams, (request, terms, clipped_sum))
     if query.noise == "exponential":
         # The top k under Gumbel noise are k exponential mechanisms in turn. A user only ever
         # raises counts, so the privacy loss of each has the range clip_norm / scale.

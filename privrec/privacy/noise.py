@@ -14,12 +14,16 @@ class SecretStreams:
     """Gives each release its own AES-CTR stream.
 
     Keys come from the operating system. With `repeatable`, they are instead a hash of it and of
-    the release's name, so that a simulation can be run again. Whoever knows it can then remove
+    the release's name, so that the release can be made again. Whoever knows it can then remove
     the noise.
     """
 
     def __init__(self, repeatable: bytes | None = None) -> None:
         self._repeatable = repeatable
+
+    def or_keyed(self, secret: bytes) -> "SecretStreams":
+        """These streams if they are repeatable, and otherwise those of this secret."""
+        return SecretStreams(secret) if self._repeatable is None else self
 
     def generator(self, *release: str | int) -> np.random.Generator:
         if self._repeatable is None:

@@ -11,7 +11,7 @@ from privrec.core.settings import Settings
 from privrec.datasets.types import Dataset
 from privrec.engines import open_grid
 from privrec.privacy.accounting import Event, epsilon_spent, merge
-from privrec.privacy.ledger import Ledger, ledger_path
+from privrec.privacy.ledger import Ledger, ledger_path, remove_secrets
 from privrec.privacy.plan import PrivacyPlan
 from privrec.runs.claiming import check_free, claimed, default_folder
 from privrec.runs.evaluation import evaluate_model
@@ -68,6 +68,7 @@ def finish_run(folder: Path, federation: Federation, trained: Trained, started: 
         Release(federation.settings.model, model, state, result["privacy"]).save(folder / RELEASE)
         result["timing"]["total_s"] = time.perf_counter() - started
         write_json(folder / RESULT, result)
+        remove_secrets(folder / LEDGER)
     except OSError as error:
         raise RunError(f"cannot write the run to {folder}: {error}") from error
     return Run(folder, result)

@@ -145,6 +145,9 @@ def test_a_client_refuses_a_server_that_asks_for_too_much():
         assert ask(job, request, terms=ConfigRecord(terms))[1].has_error()
     grid, first = ask(job, request)
     assert first.has_content()
+    assert np.array_equal(update(grid.send_and_receive([request])[0]), update(first))
+    later = replace(RoundConfig.from_record(request.content["config"]), server_round=2)
+    request.content["config"] = later.to_record()
     assert grid.send_and_receive([request])[0].error.code == BUDGET_REFUSED
 
 

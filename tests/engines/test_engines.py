@@ -1,6 +1,7 @@
 """The three ways to run. These start real Ray and Flower processes, on loopback."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -31,7 +32,9 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 
 def ledgers(run):
-    return {path.name: path.read_text() for path in (run.folder / "private" / "ledger").iterdir()}
+    """Without their tags, which are keyed by each run's own secrets."""
+    paths = (run.folder / "private" / "ledger").iterdir()
+    return {path.name: re.sub(r', "tag": "\w+"', "", path.read_text()) for path in paths}
 
 
 def assert_same_model(run, **settings):

@@ -42,7 +42,7 @@ def test_processes_that_take_turns_share_one_budget(path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda text: text[:-9], "cut short"),
+        (lambda text: text[:-9] + "\n", "damaged"),
         (lambda text: text + "[]\n", "damaged"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
         (lambda text: text.replace('"user"', '"client"'), "another unit"),
@@ -63,3 +63,31 @@ def test_removing_the_file_does_not_refill_the_budget(path):
     path.unlink()
     with pytest.raises(InputError, match="removed"):
         ledger.charge("b", A_THIRD)
+
+
+def test_a_write_cut_at_any_byte_loses_no_charge_that_was_answered(path):
+    ledger = open_ledger(path)
+    ledger.charge("a", A_THIRD)
+    answered = path.stat().st_size
+    ledger.charge("b", A_THIRD)
+    whole = path.read_bytes()
+    for cut in range(len(whole)):
+        path.write_bytes(whole[:cut])
+        open_ledger(path).charge("c", A_THIRD)
+        # A record that lacks only its newline is counted: an editor may have dropped that.
+        kept = (cut >= answered - 1) + (cut == len(whole) - 1)
+        assert len(open_ledger(path).events()) == kept + 1
+
+
+@pytest.mark.parametrize(("epsilon", "delta"), [(5.0, 1e-5), (1.0, 1e-2), (float("inf"), 1e-5)])
+def test_opening_it_with_a_larger_budget_gains_nothing(path, epsilon, delta):
+    for name in "abc":
+        open_ledger(path).charge(name, A_THIRD)
+    with pytest.raises(BudgetExceededError, match="ε = 1 at δ = 1e-05, which its ledger was begun"):
+        Ledger(path, epsilon, delta, "user").charge("d", A_THIRD)
+
+
+def test_opening_it_with_a_smaller_budget_binds(path):
+    open_ledger(path).charge("a", A_THIRD)
+    with pytest.raises(BudgetExceededError, match=r"ε = 0\.6;"):
+        Ledger(path, 0.6, 1e-5, "user").charge("b", A_THIRD)

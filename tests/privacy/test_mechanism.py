@@ -47,10 +47,10 @@ def test_without_a_seed_no_noise_repeats():
     assert abs(np.corrcoef(noise(Terms(1.0), None), noise(Terms(1.0), None))[0, 1]) < 0.04
 
 
-def test_a_retry_is_charged_again_and_gets_new_noise_even_with_a_seed():
+def test_another_request_is_charged_again_and_gets_new_noise_even_with_a_seed():
     query, ledger, streams = Query("q", {"v": (SIZE,)}), unlimited(), SecretStreams(b"seed")
     first, second = (
-        release(query, np.zeros(SIZE), Terms(1.0), "user", ledger, streams) for _ in "12"
+        release(query, np.zeros(SIZE), Terms(1.0), "user", ledger, streams, ask) for ask in "12"
     )
     assert len(ledger.events()) == 2
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.04
