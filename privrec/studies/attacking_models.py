@@ -32,6 +32,8 @@ class GameModels:
     run: Federation
     game: Game
     view: View
+    #: Whether the first model's accuracy is measured. A study has that of its own run.
+    is_judged: bool = True
 
     def __call__(self, model: int) -> Observation:
         federation = self.federation(model)
@@ -41,7 +43,7 @@ class GameModels:
             trained, of_updates = train_unsaved(federation), np.empty((len(self.game), 0))
         scorer = trained.model.scorer(trained.state)
         statistics = np.hstack([score_statistics(self.game, scorer), of_updates])
-        if model:
+        if model or not self.is_judged:
             return Observation(statistics)
         judged = replace(self.run, settings=self.run.settings.replace(**_PLAIN_JUDGING))
         ndcg = evaluate(judged, scorer, trained.model.context.catalogue).metrics["ndcg@10"]

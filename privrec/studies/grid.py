@@ -28,7 +28,7 @@ class _Selective(_Section):
     where: dict[str, list[Label]] = {}
 
     def covers(self, labels: Mapping[str, str]) -> bool:
-        return all(labels.get(axis) in map(str, kept) for axis, kept in self.where.items())
+        return all(labels.get(axis) in set(map(str, kept)) for axis, kept in self.where.items())
 
 
 class AttackSpec(_Selective):

@@ -108,7 +108,7 @@ def measure(settings: Settings, attack: AttackSpec | None, dataset: Dataset) -> 
 
 
 def _attack(federation: Federation, spec: AttackSpec) -> dict[str, Any]:
-    trainer = GameModels(federation, _twin_game(federation, spec.unit), "model")
+    trainer = GameModels(federation, _twin_game(federation, spec.unit), "model", is_judged=False)
     played = _play(trainer, spec.models, workers=1)
     # Below a few false positives the curve is only noise.
     lowest = np.clip(3 / max(played.result["non_members"], 1), 1e-4, 0.1)

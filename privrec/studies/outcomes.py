@@ -41,6 +41,8 @@ def flat_figures(record: dict[str, Any]) -> Figures:
         figures |= {f"attack_{name}": attack[name] for name in FIGURES}
         figures |= {f"attack_auc/{name}": each["auc"] for name, each in attack["groups"].items()}
         figures["attack_auc_ceiling"] = (attack["ceiling"] or {}).get("auc")
+    if "user_epsilon" in result["privacy"]:
+        figures["user_epsilon"] = result["privacy"]["user_epsilon"]
     return figures | {
         "epsilon_spent": result["privacy"]["epsilon"],
         "epochs": result["timing"].get("epochs"),

@@ -72,7 +72,7 @@ def _are_kin(module: ModuleType, other: ModuleType) -> bool:
     return bool(first and second and Path(first).parent == Path(second).parent)
 
 
-class _SentModules(MetaPathFinder, SourceLoader):
+class _SentModules(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     def __init__(self, sources: Mapping[str, bytes]) -> None:
         self._sources = sources
 

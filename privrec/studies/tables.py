@@ -48,7 +48,7 @@ class Entry(Estimate):
         if self.mean is None:
             return "failed" if self.failed else "not defined"
         shown = self.text()
-        if self.metric == "epsilon_spent":  # never rounded down
+        if self.metric in ("epsilon_spent", "user_epsilon"):  # never rounded down
             shown = round_up(self.mean)
             shown += f" ± {self.margin:.3f}" if (self.margin or 0) > 1e-6 * self.mean else ""
         return shown + (f" ({self.failed} failed)" if self.failed else "")
