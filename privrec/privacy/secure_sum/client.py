@@ -1,6 +1,5 @@
 """The client's side of a secure sum: one function from a request and a state to a reply."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -91,7 +90,7 @@ def _advertise_keys(
 ) -> tuple[Payload, ClientState]:
     if request.get("round") != keys.digest:
         raise ProtocolError("The server and this client disagree on the round's id or topology.")
-    own = {name: os.urandom(SECRET_BYTES) for name in (CHANNEL, MASKING, _SEED)}
+    own = {name: sharing.new_secret() for name in (CHANNEL, MASKING, _SEED)}
     public = b"".join(
         keys.private_key(purpose, seat, own[purpose]).public_key().public_bytes_raw()
         for purpose in (CHANNEL, MASKING)

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from privrec.privacy.secure_sum.errors import ProtocolError
 from privrec.privacy.secure_sum.topology import Topology
 
-# As strong as X25519, and one block of Shamir sharing, whose cost grows with the length.
+# As strong as X25519.
 SECRET_BYTES = 16
 KEY_BYTES = 32
 
