@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from privrec.core.errors import InputError
+from privrec.datasets.arrow_arrays import as_text, from_texts, to_numpy
 from privrec.datasets.quoting import quote
 from privrec.datasets.records import Labels, renumber
 
@@ -43,7 +44,7 @@ class Parsed(NamedTuple):
 def distinct(column: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
     """Each row's position among the column's distinct values, and those values."""
     encoded = pc.dictionary_encode(column, null_encoding="encode")
-    codes = np.concatenate([chunk.indices.to_numpy() for chunk in encoded.chunks])
+    codes = np.concatenate([to_numpy(chunk.indices) for chunk in encoded.chunks])
     return codes, encoded.chunks[-1].dictionary
 
 
@@ -58,14 +59,14 @@ def parse_labels(column: pa.ChunkedArray) -> Labels:
     codes, values = distinct(column)
     if pa.types.is_floating(values.type):  # whole numbers that an empty cell turned into floats
         values = pa.array(map(_float_id, values.to_pylist()), pa.string())
-    values = pc.utf8_trim(values.cast(pa.string()).fill_null(""), _PADDING)
+    values = pc.utf8_trim(as_text(values), _PADDING)
     if not pc.all(pc.string_is_ascii(values)).as_py():
         # macOS stores an accent apart from its letter; to the user both spellings are one.
-        values = pa.array([unicodedata.normalize("NFC", text) for text in values.to_pylist()])
+        values = from_texts([unicodedata.normalize("NFC", text) for text in values.to_pylist()])
     names = values.unique()
     keys = pa.table({"length": pc.utf8_length(names), "name": names})
     names = names.take(pc.sort_indices(keys, [("length", "ascending"), ("name", "ascending")]))
-    return Labels(pc.index_in(values, names).to_numpy()[codes], names.to_pylist())
+    return Labels(to_numpy(pc.index_in(values, names))[codes], names.to_pylist())
 
 
 def is_totals_row(ids: Labels) -> bool:
@@ -81,7 +82,7 @@ def parse_numbers(
     plain = decimal == "point" or (decimal is None and point_is_decimal)
     if plain or column.type != pa.string():
         try:
-            return checked(column.cast(pa.float64(), safe=False).to_numpy())
+            return checked(to_numpy(column.cast(pa.float64(), safe=False)))
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             pass
     codes, values = distinct(column.cast(pa.string()))
@@ -111,10 +112,10 @@ def _counted_labels(column: pa.ChunkedArray) -> Labels | None:
     numbers = np.empty(len(column), np.int32)
     start = typed_digits = 0
     for chunk in filter(len, column.chunks):
-        lengths = pc.binary_length(chunk).to_numpy()
+        lengths = to_numpy(pc.binary_length(chunk))
         if lengths.max() > _COUNTED_DIGITS or pc.ascii_is_decimal(chunk).false_count:
             return None
-        numbers[start : start + len(chunk)] = chunk.cast(pa.int32()).to_numpy()
+        numbers[start : start + len(chunk)] = to_numpy(chunk.cast(pa.int32()))
         start, typed_digits = start + len(chunk), typed_digits + int(lengths.sum())
     plain_digits = len(numbers) + sum(
         np.count_nonzero(numbers >= 10**power) for power in range(1, _COUNTED_DIGITS)

@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from privrec.core.data_settings import ReadSettings
 from privrec.core.errors import InputError
+from privrec.datasets.arrow_arrays import as_text
 from privrec.datasets.cells import is_totals_row, parse_labels, parse_numbers
 from privrec.datasets.columns import ITEM_IDS, ITEM_WORDS, named_column, simplify, usual_column
 from privrec.datasets.publishers import ItemLayout, item_layout
@@ -86,9 +85,7 @@ def _items(
 ) -> Iterator[Item]:
     def texts(kind: str) -> list[tuple[str, list[str]]]:
         columns = ((table.names[column], rows.columns[column]) for column in chosen[kind])
-        return [
-            (name, cells.cast(pa.string()).fill_null("").to_pylist()) for name, cells in columns
-        ]
+        return [(name, as_text(cells).to_pylist()) for name, cells in columns]
 
     titles, states, prose = texts("title"), texts("state"), texts("text")
     categories = [_split_lists(cells, name) for name, cells in texts("categories")]

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from privrec.core.errors import InputError
+from privrec.datasets.arrow_arrays import to_numpy
 from privrec.datasets.cells import (
     MISSING,
     Parsed,
@@ -40,14 +41,14 @@ def parse_times(column: pa.ChunkedArray, place: Place, date_format: str | None) 
                 continue
             if pa.types.is_timestamp(kind):
                 return _from_timestamps(typed)
-            return _from_numbers(checked(typed.to_numpy().astype(float, copy=False)))
+            return _from_numbers(checked(to_numpy(typed).astype(float, copy=False)))
         if _mostly_numbers(column):
             return _from_numbers(parse_numbers(column, place, None, point_is_decimal=True))
     return _from_text(column.cast(pa.string()), place, date_format)
 
 
 def _from_timestamps(column: pa.ChunkedArray) -> Parsed:
-    return checked(column.cast(pa.int64()).to_numpy() / _TICKS_PER_SECOND[column.type.unit])
+    return checked(to_numpy(column.cast(pa.int64())) / _TICKS_PER_SECOND[column.type.unit])
 
 
 def _mostly_numbers(column: pa.ChunkedArray) -> bool:

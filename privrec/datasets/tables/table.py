@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from privrec.core.errors import InputError
+from privrec.datasets.arrow_arrays import from_texts
 
 #: Follows each entry of a list that has been flattened into one text.
 LIST_MARK = "\x1e"
@@ -70,7 +71,7 @@ class RowsBuilder:
     def add(self, lines: Sequence[int], columns: Sequence[pa.ChunkedArray | list[str]]) -> None:
         self._lines.append(lines)
         for chunks, values in zip(self._chunks.values(), columns, strict=True):
-            chunks += [_text_array(values)] if isinstance(values, list) else values.chunks
+            chunks += [from_texts(values)] if isinstance(values, list) else values.chunks
 
     def build(self) -> Rows:
         columns = {key: pa.chunked_array(each, pa.string()) for key, each in self._chunks.items()}
@@ -86,10 +87,3 @@ def flatten(value: object) -> str:
     if isinstance(value, list | tuple | set):
         return "".join(flatten(entry) + LIST_MARK for entry in value)
     return "" if value is None else str(value)
-
-
-def _text_array(values: list[str]) -> pa.Array:
-    try:
-        return pa.array(values, pa.string())
-    except UnicodeEncodeError:  # JSON can spell half of a surrogate pair
-        return pa.array([text.encode(errors="backslashreplace") for text in values], pa.string())
