@@ -63,7 +63,8 @@ class ProfileScorer(Scorer):
 
     def scores(self, histories: Histories) -> np.ndarray:
         counts = np.maximum(histories.counts, 1).astype(np.float32)[:, None]
-        return summed_likeness(histories.matrix, self._features) / counts + self._tie_break
+        likeness = summed_likeness(histories.matrix, self._features)
+        return np.divide(likeness, counts, order="C") + self._tie_break
 
 
 class LiftScorer(Scorer):
@@ -101,9 +102,21 @@ class LiftScorer(Scorer):
         left_out = (lift[users, items] - self._own_lift[items]) / (sizes[users] - 1)
         lift /= sizes[:, None]
         lift[users, items] = left_out
-        ratios = np.maximum(1 + lift, _LEAST_FACTOR) ** (1 / _POPULARITY_POWER)
-        ratios /= (ratios @ self._chance)[:, None]
+        lift += 1
+        ratios = _raise(np.maximum(lift, _LEAST_FACTOR, out=lift), 1 / _POPULARITY_POWER)
+        means = ratios @ self._chance
         # Halved, as each pair of held items is counted from both sides.
-        evidence = np.bincount(users, np.log(ratios[users, items]), len(histories)) / 2
-        belief = expit(evidence).astype(np.float32)[:, None]
-        return self._prior * (1 - belief + belief * ratios) ** _POPULARITY_POWER
+        evidence = np.bincount(users, np.log(ratios[users, items] / means[users]), len(means)) / 2
+        belief = expit(evidence).astype(np.float32)
+        ratios *= (belief / means)[:, None]
+        ratios += 1 - belief[:, None]
+        scores = _raise(ratios, _POPULARITY_POWER)
+        scores *= self._prior
+        return scores
+
+
+def _raise(values: np.ndarray, power: float) -> np.ndarray:
+    """Positive values to a power, in place. NumPy's `power` is vectorised on few processors."""
+    np.log(values, out=values)
+    values *= power
+    return np.exp(values, out=values)

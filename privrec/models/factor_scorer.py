@@ -24,6 +24,8 @@ _CATEGORY_LIKENESS = 0.06
 _TAG_LIKENESS = 0.11
 #: In fine-tuning, how much more an error on a held item costs than one on any other.
 _HELD_CONFIDENCE = 0.5
+#: The rows of a matrix that are transposed at a time, so that they stay in the cache.
+_BAND = 64
 
 
 class FactorScorerOptions(Options):
@@ -87,10 +89,10 @@ class ConditionalMean:
 
     def __init__(self, covariance: ItemCovariance) -> None:
         loadings, head = covariance.loadings, covariance.head
-        among_head = _inverse(covariance.kernel + np.diag(covariance.own[head]))
+        among_head = _inverse(covariance.kernel, covariance.own[head])
         diagonal = 1 / covariance.own
         solved = loadings * diagonal[:, None]
-        solved[head] = among_head @ loadings[head]
+        solved[head] = among_head @ loadings[head].astype(among_head.dtype)
         diagonal[head] = among_head.diagonal()
         whitener = np.linalg.inv(np.linalg.cholesky(np.eye(solved.shape[1]) + loadings.T @ solved))
         inward = solved @ whitener.T
@@ -101,12 +103,15 @@ class ConditionalMean:
         self._inward = inward.astype(np.float32)
         self._outward = (inward.T * gain).astype(np.float32)
         self._own_part = (explained * gain).astype(np.float32)
-        self._among_head = (among_head * -gain[head]).astype(np.float32, order="C")
+        self._among_head = among_head.astype(np.float32, order="C", copy=False)
+        self._among_head *= -gain[head].astype(np.float32)
         self._to_tastes = whitener[:, : covariance.rank].astype(np.float32)
 
     def predict(self, rows: sparse.csr_array) -> np.ndarray:
         predictions = (rows @ self._inward) @ self._outward
-        predictions[:, self._head] += rows[:, self._head] @ self._among_head
+        # Row by row, as NumPy would go through a choice of columns against the cache's grain.
+        for row, gains in zip(predictions, rows[:, self._head] @ self._among_head, strict=True):
+            np.add.at(row, self._head, gains)
         predictions[_users_of(rows), rows.indices] -= rows.data * self._own_part[rows.indices]
         return predictions
 
@@ -183,13 +188,20 @@ class _SharedScorer(Scorer):
         return rows
 
 
-def _inverse(matrix: np.ndarray) -> np.ndarray:
-    """The inverse of a positive definite matrix, in a third of the general method's time."""
-    if len(matrix) == 0:
-        return matrix
+def _inverse(kernel: np.ndarray, ridge: np.ndarray) -> np.ndarray:
+    """The inverse of `kernel + diag(ridge)`, in a third of the general method's time."""
+    if len(kernel) == 0:
+        return kernel
+    matrix = kernel.copy()
+    matrix[np.diag_indices_from(matrix)] += ridge
+    # The transpose is the same matrix in the layout that LAPACK can overwrite.
     root = linalg.cholesky(matrix.T, lower=True, overwrite_a=True, check_finite=False)
-    lower = linalg.lapack.dpotri(root, lower=True, overwrite_c=True)[0]
-    return lower + np.tril(lower, -1).T
+    inverse = linalg.get_lapack_funcs("potri", (root,))(root, lower=True, overwrite_c=True)[0].T
+    for start in range(0, len(inverse), _BAND):  # LAPACK fills only one triangle
+        end = start + _BAND
+        inverse[start:end, start:end] += np.triu(inverse[start:end, start:end], 1).T
+        inverse[end:, start:end] = inverse[start:end, end:].T
+    return inverse
 
 
 def _users_of(rows: sparse.csr_array) -> np.ndarray:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from privrec.models.contract import PublicContext
-from privrec.models.item_features import ItemFeatures
+from privrec.models.item_features import ItemFeatures, summed_likeness
 from privrec.models.noise_level import between_by_blur, by_blur
 from privrec.models.taste_prior import TastePrior, respread, unit
 
@@ -98,7 +99,7 @@ class ItemCovariance:
                 ]
             )
             kernel = _kernel(context, features, head, popularity[head], places)
-            kernel *= mean @ mean
+            kernel *= float(mean @ mean)
         else:
             head, kernel = np.empty(0, dtype=np.intp), np.empty((0, 0))
             own *= _LINEAR_OWN_GAIN
@@ -119,21 +120,26 @@ def _kernel(
     popularity: np.ndarray,
     places: np.ndarray,
 ) -> np.ndarray:
-    """Each term is exp(−a distance), so the sum is positive semidefinite."""
+    """Each term is exp(−a distance), so the sum is positive semidefinite.
+
+    Single precision is enough, even for the inverse: the kernel's eigenvalues and the own
+    variances are fixed multiples of one scale, so their ratio is some thousands at most.
+    """
     places = places / np.maximum(np.linalg.norm(places, axis=1, keepdims=True), 1e-12)
-    categories = features.categories[head]
+    places, categories = places.astype(np.float32), features.categories[head].astype(np.float32)
     # With a zero diagonal, an item without categories is far from all others but not from itself.
-    category_nearness = (categories @ categories.T).toarray() - 1
+    category_nearness = summed_likeness(sparse.eye_array(len(head), format="csr"), categories).T - 1
     np.fill_diagonal(category_nearness, 0)
-    kernel = places @ places.T - 1
+    kernel = places @ places.T
+    kernel -= 1
     kernel *= by_blur(context, *_NEAR_TASTE_DECAY)
     if categories.nnz:
         kernel += _NEAR_CATEGORY_DECAY * category_nearness
-    for ranks in np.nan_to_num(features.ranks[head], nan=0.5).T:
+    for ranks in np.nan_to_num(features.ranks[head], nan=0.5).T.astype(np.float32):
         ranks = ranks * (_NEAR_NUMBER_DECAY / features.ranks.shape[1])
         kernel -= np.abs(ranks[:, None] - ranks)
     np.exp(kernel, out=kernel)
-    heights = unit(popularity**_NEAR_POPULARITY_POWER)
+    heights = unit(popularity**_NEAR_POPULARITY_POWER).astype(np.float32)
     kernel *= np.outer(_NEAR_WEIGHT * heights, heights)
     if categories.nnz:
         weight = by_blur(context, *_CATEGORY_WEIGHT) / len(head)

@@ -65,7 +65,7 @@ def summed_likeness(histories: sparse.csr_array, features: sparse.csr_array) -> 
     profiles = histories.astype(features.dtype) @ features
     if features.shape[1] > features.shape[0]:  # dense profiles would outgrow the scores
         return (profiles @ features.T).toarray()
-    return np.ascontiguousarray((features @ profiles.T.toarray(order="C")).T)
+    return (features @ profiles.T.toarray(order="C")).T
 
 
 def unit_rows(matrix: sparse.csr_array) -> sparse.csr_array:

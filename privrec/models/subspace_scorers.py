@@ -4,7 +4,7 @@ import numpy as np
 
 from privrec.datasets.types import Histories
 from privrec.models.contract import Scorer
-from privrec.models.standard_scores import standardised
+from privrec.models.standard_scores import deviations, standardised
 from privrec.models.taste_prior import respread, unit
 
 
@@ -15,11 +15,10 @@ class HedgedScorer(Scorer):
         self._main, self._fallback, self._weight = main, fallback, weight
 
     def scores(self, histories: Histories) -> np.ndarray:
-        main, fallback = (
-            self._main.scores(histories),
-            standardised(self._fallback.scores(histories)),
-        )
-        return main + self._weight * main.std(axis=1, keepdims=True) * fallback
+        main = self._main.scores(histories)
+        scores = standardised(self._fallback.scores(histories), self._weight * deviations(main))
+        scores += main
+        return scores
 
 
 class PulledScorer(Scorer):
@@ -35,7 +34,9 @@ class PulledScorer(Scorer):
 
     def scores(self, histories: Histories) -> np.ndarray:
         lengths = histories.counts.astype(np.float32)
-        return self._main.scores(histories) + np.outer(lengths**2, self._gains)
+        scores = self._main.scores(histories)
+        scores += np.outer(lengths**2, self._gains)
+        return scores
 
 
 class ProjectionScorer(Scorer):
