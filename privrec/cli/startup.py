@@ -1,8 +1,13 @@
 """Loading the heavy libraries quickly."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+#: OpenBLAS's idle threads spin for 2^this cycles. NumPy and SciPy each bring a pool, and at the
+#: usual 2^26 the two take the cores from the thread that has work.
+_BLAS_SPIN = "16"
 
 
 @contextmanager
@@ -11,6 +16,7 @@ def lasting_imports() -> Iterator[None]:
 
     Otherwise it walks every module again and again while they load, and once more at the exit.
     """
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", _BLAS_SPIN)
     was_enabled = gc.isenabled()
     gc.disable()
     try:
