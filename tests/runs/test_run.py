@@ -11,6 +11,7 @@ from helpers import COUNTS, outside_epsilon, small_dataset
 
 import privrec
 from privrec import InputError, RunError, Settings
+from privrec.core.messages import from_record, to_record
 from privrec.engines.local import LocalGrid
 from privrec.models.registry import BUILT_IN
 from privrec.privacy.gaussian import gaussian_epsilon
@@ -100,13 +101,23 @@ def test_an_outside_accountant_recomputes_epsilon_from_the_events(run, settings)
     assert privacy["epsilon"] == max(client["epsilon"] for client in privacy["clients"])
 
 
-def test_a_request_that_is_delivered_twice_shows_in_the_statement(run, monkeypatch):
+@pytest.mark.parametrize(("change", "charges"), [(0, 1), (1, 2)])
+def test_a_second_request_shows_in_the_statement_unless_it_is_the_same(
+    run, monkeypatch, change, charges
+):
     deliver = LocalGrid.send_and_receive
-    monkeypatch.setattr(
-        LocalGrid, "send_and_receive", lambda grid, sent, timeout: deliver(grid, [*sent, *sent])
-    )
+
+    def twice(grid, sent, timeout):
+        deliver(grid, sent)
+        for message in sent:
+            if "arrays" in message.content:
+                counts = from_record(message.content["arrays"])["counts"]
+                message.content["arrays"] = to_record({"counts": counts + change})
+        return deliver(grid, sent)
+
+    monkeypatch.setattr(LocalGrid, "send_and_receive", twice)
     privacy = run(model=COUNTS, privacy="client", noise_multiplier=5).privacy
-    assert privacy["epsilon"] == pytest.approx(gaussian_epsilon(5 / 2**0.5, 1e-5))
+    assert privacy["epsilon"] == pytest.approx(gaussian_epsilon(5 / charges**0.5, 1e-5))
 
 
 def test_the_unit_client_also_states_a_users_epsilon(run):
