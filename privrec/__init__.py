@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from privrec.runs.release import Recommendation, Release, load_release
     from privrec.studies.attacking import attack
     from privrec.studies.auditing import audit
+    from privrec.studies.report import report
     from privrec.studies.runner import Study, study
     from privrec.studies.single import run
 
@@ -35,6 +36,7 @@ __all__ = [
     "load_dataset",
     "load_release",
     "load_run",
+    "report",
     "run",
     "study",
 ]
@@ -48,6 +50,7 @@ _HOMES = {
     "runs.release": ("Recommendation", "Release", "load_release"),
     "studies.attacking": ("attack",),
     "studies.auditing": ("audit",),
+    "studies.report": ("report",),
     "studies.runner": ("Study", "study"),
     "studies.single": ("run",),
 }

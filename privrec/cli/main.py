@@ -7,7 +7,7 @@ import sys
 import typer
 
 from privrec import __version__
-from privrec.cli import attack, audit, budget, data, recommend, run, study
+from privrec.cli import attack, audit, budget, data, recommend, report, run, study
 from privrec.cli.output import complain
 from privrec.core.errors import InputError, PrivrecError
 
@@ -22,6 +22,7 @@ app.command()(attack.attack)
 app.command()(audit.audit)
 app.command()(recommend.recommend)
 app.command()(study.study)
+app.command()(report.report)
 app.command()(budget.budget)
 app.add_typer(data.app, name="data")
 

@@ -1,0 +1,117 @@
+"""What a run's report compares it with. What is missing is computed once, and kept in private/."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from privrec.core.cores import limited_cores
+from privrec.core.errors import InputError, PrivrecError
+from privrec.core.files import read_json, write_json
+from privrec.core.settings import FederationSettings, ModelSettings, Settings
+from privrec.runs.evaluation import evaluate_model
+from privrec.runs.federation import Federation
+from privrec.runs.folder import PRIVATE, Run
+from privrec.server.app import Progress
+from privrec.studies.attacking import ATTACK_FORMAT
+from privrec.studies.grid import AttackSpec
+from privrec.studies.measuring import _attack
+from privrec.studies.results import build_result
+from privrec.studies.training import check_plan, train_unsaved
+
+_FORMAT = 1
+_CACHE = f"{PRIVATE}/report.json"
+Step = Callable[[Federation], dict[str, Any]]
+STEP_NAMES = {
+    "rejudged": "The run's figures by group",
+    "plain": "The baseline without privacy",
+    "popularity": "The popularity baseline",
+    "twin": "The training curve",
+    "attack": "The attack",
+}
+
+
+@dataclass(frozen=True)
+class Comparisons:
+    #: The result of each step that the run needs, by its key in `STEP_NAMES`.
+    found: dict[str, dict[str, Any]]
+    #: What `privrec attack` saved, by the name of its file. If there is any, no other is made.
+    saved_attacks: dict[str, dict[str, Any]]
+    #: The error of each step that failed. The next report tries these again.
+    failures: dict[str, str]
+
+
+def comparisons_of(run: Run, progress: Progress | None = None) -> Comparisons:
+    paths = sorted(run.folder.glob("attack/*.json"))
+    saved = {path.stem: read_json(path, ATTACK_FORMAT) for path in paths}
+    steps, cache = _steps(run, has_attack=bool(saved)), run.folder / _CACHE
+    kept = read_json(cache, _FORMAT) if cache.exists() else {"format_version": _FORMAT}
+    missing, failures = [name for name in steps if name not in kept], {}
+    federation = run.federation() if missing else None
+    for done, name in enumerate(missing):
+        assert federation
+        if progress:
+            progress(done, len(missing))
+        try:
+            with limited_cores(run.settings.cores):
+                kept[name] = steps[name](federation)
+        except PrivrecError as error:
+            failures[name] = str(error)
+            continue
+        try:
+            write_json(cache, kept)
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {cache} ({error.strerror}): report on your own copy of the run"
+            ) from None
+    if progress and missing:
+        progress(len(missing), len(missing))
+    return Comparisons({name: kept[name] for name in steps if name in kept}, saved, failures)
+
+
+def _steps(run: Run, has_attack: bool) -> dict[str, Step]:
+    stated, steps = run.settings, dict[str, Step]()
+    settings = stated.replace(
+        engine="local", ray_address=None, gpus="none" if stated.gpus == "none" else "auto"
+    )
+    is_private = settings.privacy != "none"
+    # The baselines know only a privately chosen catalogue, so the run is judged on that too.
+    if not run.groups or settings.private_items:
+        steps["rejudged"] = lambda federation: _rejudged(run, federation)
+    if is_private:
+        steps["plain"] = _training(settings.without_privacy().replace(curve=True))
+    if is_private or settings.model != "popularity":
+        steps["popularity"] = _training(_popularity(settings))
+    if not run.result.get("curve") and len(run.result["rounds"]) > 1:
+        steps["twin"] = _training(settings.replace(curve=True, masks=False, private_items=0))
+    if not has_attack:
+        spec = AttackSpec(unit="interaction" if run.privacy["unit"] == "interaction" else "user")
+        steps["attack"] = lambda federation: _attack(federation, spec)
+    return steps
+
+
+def _popularity(settings: Settings) -> Settings:
+    own = {*ModelSettings.model_fields, *FederationSettings.model_fields, "rerank", "curve"}
+    values = settings.without_privacy().model_dump(exclude=own)
+    return Settings(**values, model="popularity", clients=settings.clients)
+
+
+def _training(settings: Settings) -> Step:
+    """A step that trains and judges another model on the run's split and shards."""
+
+    def step(run: Federation) -> dict[str, Any]:
+        started, federation = time.perf_counter(), replace(run, settings=settings)
+        if settings.privacy == "none":
+            federation = replace(federation, budgets=[float("inf")] * len(run.shards))
+        check_plan(federation)
+        trained = train_unsaved(federation)
+        judged = evaluate_model(federation, trained.model, trained.state)
+        seconds = time.perf_counter() - started
+        return build_result(federation, trained, trained.plan.events(), judged, seconds)
+
+    return step
+
+
+def _rejudged(run: Run, federation: Federation) -> dict[str, Any]:
+    judged = evaluate_model(federation, run.release.model, run.release.state)
+    return {"metrics": judged.metrics, "groups": judged.groups}

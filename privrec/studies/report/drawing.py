@@ -1,0 +1,138 @@
+"""Laying a chart out and saving it. Sizes are in inches.
+
+The layout is computed from the texts' lengths, as matplotlib's own would draw each panel again.
+"""
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from matplotlib import style
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from privrec.studies.report import panels as painters
+from privrec.studies.report.labels import CHARACTER, LINE, fitted, width_of
+from privrec.studies.report.page import INK, Bars, Chart, HeatMap, Panel, Plot
+
+_STYLE = {
+    "text.parse_math": False,  # a label may hold dollar signs
+    "font.size": 8,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#777777",
+    "axes.axisbelow": True,
+    "grid.color": "#E8E8E8",
+    "text.color": INK,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "privrec",
+    "pdf.fonttype": 42,  # publishers refuse Type 3
+}
+#: No dates, so that the same figures give the same bytes.
+_METADATA = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
+_PAGE_WIDTH = 10.4
+_PAD = 0.12
+
+
+@dataclass(frozen=True)
+class _Box:
+    """A panel's axes, and the room for labels at their left and below."""
+
+    left: float
+    width: float
+    height: float
+    below: float
+
+
+def render(chart: Chart, formats: Sequence[str]) -> dict[str, bytes]:
+    files = {}
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        # An SVG leaves such letters to the browser's fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = _figure(chart)
+        for kind in formats:
+            content = io.BytesIO()
+            figure.savefig(content, format=kind, dpi=150, metadata=_METADATA[kind])
+            files[kind] = content.getvalue()
+    return files
+
+
+def _figure(chart: Chart) -> Figure:
+    count = len(chart.panels)
+    boxes = [_box(panel, count) for panel in chart.panels]
+    left, inner = max(box.left for box in boxes), max(box.width for box in boxes)
+    step = left + inner + 2 * _PAD
+    rows = math.ceil(count / max(1, int(_PAGE_WIDTH / step)))
+    columns = math.ceil(count / rows)
+    entries = _legend(chart.panels)
+    widest = max(map(width_of, (label for label, _ in entries)), default=0) + 0.55
+    width = max(columns * step, widest + 2 * _PAD)
+    across = max(1, min(len(entries), int((width - _PAD) / widest)))
+    heading = fitted(chart.title, int(width / CHARACTER / 1.3), 3)
+    titles = [fitted(panel.title, int(inner / CHARACTER / 1.1), 3) for panel in chart.panels]
+    legend_top = _PAD + 1.15 * LINE * _lines(heading)
+    entry_height = LINE * max((_lines(label) for label, _ in entries), default=0) + 0.04
+    tops, height = [], legend_top + math.ceil(len(entries) / across) * entry_height + _PAD
+    for start in range(0, count, columns):
+        tops.append(height + _PAD + LINE * max(map(_lines, titles[start : start + columns])))
+        height = tops[-1] + max(box.height + box.below for box in boxes[start : start + columns])
+    figure = Figure(figsize=(width, height))
+    figure.text(_PAD / width, 1 - 0.08 / height, heading, va="top", size=9, weight="bold")
+    limits = painters.shared_limits([panel for panel in chart.panels if isinstance(panel, Plot)])
+    for index, (panel, box) in enumerate(zip(chart.panels, boxes, strict=True)):
+        x, y = index % columns * step + left, height - tops[index // columns] - box.height
+        axes = figure.add_axes((x / width, y / height, box.width / width, box.height / height))
+        axes.set_title(titles[index], loc="left", size=8.5, y=1, pad=5)
+        if isinstance(panel, Plot):
+            painters.draw_plot(axes, panel, limits[panel.y_label])
+        elif isinstance(panel, Bars):
+            painters.draw_bars(axes, panel)
+        else:
+            painters.draw_heat_map(axes, panel)
+    if entries:
+        corner = (0.04 / width, 1 - legend_top / height)
+        handles, blanks = [handle for _, handle in entries], ["x"] * len(entries)
+        legend = figure.legend(
+            handles, blanks, loc="upper left", bbox_to_anchor=corner, ncols=across, frameon=False
+        )
+        for text, (label, _) in zip(legend.get_texts(), entries, strict=True):
+            text.set_text(label)  # given at once, one that starts with _ would be dropped
+    return figure
+
+
+def _lines(text: str) -> int:
+    return len(text.splitlines())
+
+
+def _box(panel: Panel, count: int) -> _Box:
+    if isinstance(panel, Plot):
+        width, height = {1: (4.6, 2.8), 2: (3.5, 2.4)}.get(count, (2.5, 1.85))
+        return _Box(
+            0.65, *((1.72, 1.5) if count in (4, 7, 8) or count > 9 else (width, height)), 0.5
+        )
+    rows = painters.row_labels(panel)
+    left = max(map(width_of, rows)) + 2 * _PAD
+    row_height = LINE * max(map(_lines, rows)) + 0.08
+    if isinstance(panel, HeatMap):
+        columns = painters.column_labels(panel)
+        cell = max(0.45, max(map(width_of, columns)) + _PAD)
+        below = 0.2 + LINE * (max(map(_lines, columns)) + bool(panel.x_label))
+        return _Box(left, cell * len(columns), (row_height + 0.04) * len(rows), below)
+    row_height = max(row_height, 0.125 * len(panel.bars) + 0.08)
+    below = 0.35 + LINE * bool(panel.x_label)
+    return _Box(left, 3.8 if count == 1 else 1.9, row_height * len(rows), below)
+
+
+def _legend(panels: Sequence[Panel]) -> list[tuple[str, Artist]]:
+    entries: dict[str, Artist] = {}
+    for panel in panels:
+        for line in panel.lines if isinstance(panel, Plot) else ():
+            entries.setdefault(line.label, Line2D([], [], **painters.line_style(line.look)))
+        for bar in panel.bars if isinstance(panel, Bars) else ():
+            entries.setdefault(bar.label, Patch(color=bar.colour))
+    return [(fitted(label, 48, 2), handle) for label, handle in entries.items() if label]
