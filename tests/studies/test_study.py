@@ -1,5 +1,8 @@
+import shlex
 import sys
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -8,7 +11,9 @@ from scipy import stats
 
 import privrec
 from privrec import InputError
-from privrec.studies import measuring
+from privrec.cli import output
+from privrec.studies import measuring, runner, workers
+from privrec.studies.stored import open_study
 
 STUDY = """
 seeds = [0, 1, 2]
@@ -125,3 +130,72 @@ def test_a_study_can_attack(file):
     chance, leaky = pd.read_csv(privrec.study(file).folder / "results.csv").attack_auc
     assert chance == pytest.approx(0.5, abs=0.03)
     assert leaky > 0.7
+
+
+def test_an_attack_can_be_kept_to_some_runs(file):
+    file.write_text(STUDY + '[attack]\nseeds = [1]\nwhere = { clients = [3], noise = ["none"] }')
+    spec, cells, _ = runner.plan_study(file, {}, quick=False)
+    attacked = [str(cell) for cell in cells if spec.attack_on(cell)]
+    assert attacked == ["clients=3, noise=none, seed=1"]
+
+
+def test_a_helper_of_a_plug_in_is_part_of_its_code(file, measured, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    file.write_text('[settings]\nmodel = "helped_model:Counts"\nclients = 1\n')
+    Path("helped_model.py").write_text("import its_helper\nfrom plug_ins import Counts")
+    for helper in ("RATE = 1", "RATE = 1", "RATE = 2"):
+        Path("its_helper.py").write_text(helper)
+        assert not privrec.study(file).failures
+    assert len(measured) == 2
+
+
+def test_tuning_chooses_on_validation_data_and_reports_on_test_data(file, measured):
+    file.write_text("""
+        seeds = [0, 1]
+        settings.clients = 1
+        tune.candidates.model = ["random", "popularity", "content"]
+    """)
+    done = privrec.study(file)
+    assert [run.evaluate_on for run in measured] == ["valid"] * 6 + ["test"] * 2
+    assert "outside the privacy guarantee" in done.notes[0]
+    stored = open_study(done.folder)
+    for outcome, choice in zip(stored.outcomes, stored.tuning, strict=True):
+        assert choice["scores"][choice["chosen"]] == max(choice["scores"].values())
+        assert choice["chosen"] == f"model={outcome.record['result']['config']['model']}"
+        assert outcome.figures["ndcg@10"] not in choice["scores"].values()
+    file.write_text(file.read_text() + 'tune.goal = "lowest"')
+    assert open_study(privrec.study(file).folder).tuning[0]["chosen"] == "model=random"
+    assert len(measured) == 10
+    file.write_text(file.read_text() + '\ntune.metric = "ndgc@10"')
+    assert "no candidate gave a validation ndgc@10" in privrec.study(file).failures["seed=0"]
+
+
+def test_the_cost_is_that_of_the_runs_and_the_command_repeats_them(file, measured):
+    done = privrec_command("study", file, "--min-rating", "2", "--set", "options.noise=laplace")
+    stored = open_study("studies/study")
+    cpu = sum(each.figures["cpu_seconds"] for each in stored.outcomes)
+    assert stored.cost["cpu_seconds"] == pytest.approx(cpu)
+    assert stored.cost["energy_wh"] == pytest.approx(cpu / 3600 * 10 * 1.5)
+    assert "10 W for a busy core" in done.out
+    assert privrec_command(*shlex.split(stored.command)[1:]).out == done.out
+    assert len(measured) == 12
+
+
+def test_ray_starts_only_once_the_runs_prove_slow(file, measured, monkeypatch):
+    sent = []
+    monkeypatch.setattr(workers.Workers, "_on_ray", lambda _, jobs: sent.extend(jobs) or [])
+    monkeypatch.setattr(workers, "usable_cores", lambda: 4)
+    clock = SimpleNamespace(perf_counter=count(step=10).__next__)  # each run takes ten seconds
+    monkeypatch.setattr(workers, "time", clock)
+    privrec.study(file)
+    assert (len(measured), len(sent)) == (2, 10)
+    privrec.study(file, cores=1)
+    assert (len(measured), len(sent)) == (12, 10)
+
+
+def test_the_time_left_ignores_runs_from_before_a_restart(monkeypatch, capsys):
+    monkeypatch.setattr(output, "time", SimpleNamespace(monotonic=count(step=40).__next__))
+    with output.progress_bar("Runs") as progress:
+        progress(97, 100)
+        progress(98, 100)
+    assert "Runs 98/100, about 80 s left" in capsys.readouterr().err

@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+from command_line import privrec_command
+
+import privrec
+from privrec.studies.runner import plan_study
+from privrec.studies.stored import open_study
+from privrec.studies.tables import group
+
+EXPERIMENTS = sorted((Path(__file__).parents[2] / "experiments").glob("*.toml"))
+each_experiment = pytest.mark.parametrize("path", EXPERIMENTS, ids=lambda path: path.stem)
+
+
+@each_experiment
+def test_every_run_is_valid_and_in_a_table(path):
+    study, cells, _ = plan_study(path, {}, quick=False)
+    shown = {
+        i for table in study.shown_tables for each in group(table, cells).values() for i in each
+    }
+    assert shown == set(range(len(cells)))
+    assert len(privrec_command("study", path, "--dry-run").out.splitlines()) == len(cells)
+
+
+@each_experiment
+def test_the_quick_form_runs(path, tmp_path):
+    done = privrec.study(path, quick=True, out=tmp_path, cores=1)
+    assert not done.failures
+    assert not [note for note in done.notes if "No run has a figure" in note]
+    stored = open_study(tmp_path)
+    assert stored.synthetic
+    assert any(e.mean is not None for table in stored.tables() for e in table.entries.values())
+
+
+def test_the_quick_form_tries_each_value_and_keeps_the_baseline(tmp_path):
+    (tmp_path / "study.toml").write_text("""
+        seeds = [4, 5]
+        baseline = { epsilon = 1 }
+        settings = { data = "ml-1m", min_count = 50, rounds = 9 }
+        grid = { epsilon = [1, 2, 3], clients = [1, 2, 200] }
+        quick = { where.clients = [1, 2], settings.rounds = 2 }
+    """)
+    _, cells, _ = plan_study(tmp_path / "study.toml", {}, quick=True)
+    runs = [cell.settings for cell in cells]
+    assert [(run.epsilon, run.clients) for run in runs] == [(1, 1), (1, 2), (2, 2), (3, 1)]
+    assert {(r.data, r.min_count, r.rounds, r.seed) for r in runs} == {("synthetic", 0, 2, 4)}

@@ -1,0 +1,119 @@
+import shlex
+
+import pytest
+from command_line import privrec_command
+from helpers import small_dataset
+
+from privrec import Settings
+from privrec.studies.grid import Cell
+from privrec.studies.outcomes import Outcome
+from privrec.studies.stored import open_study
+from privrec.studies.verdict import verdict
+from privrec.studies.verdict_bounds import AXIS, PLAIN, POPULAR, judge
+from privrec.studies.verdict_settings import VerdictSettings
+
+USUAL = {
+    "ndcg@10": 0.4,
+    "ndcg@10/niche": 0.2,
+    "coverage@10": 0.5,
+    "popularity_lift@10": 1.0,
+    "miscalibration@10": 2.0,
+}
+
+
+def outcome(label, changes=None, error=""):
+    privacy = {"epsilon": 1, "delta": 1e-5, "unit": "user", "mechanism": "secure"}
+    result = {"metrics": USUAL | (changes or {}), "privacy": privacy, "timing": {"total_s": 1}}
+    return Outcome(
+        Cell({AXIS: label}, 0, Settings()), "", {} if error else {"result": result}, error
+    )
+
+
+def judged(at_1, at_1_on_test=None, at_2=None, error=""):
+    rest = [outcome(PLAIN), outcome(POPULAR, {"ndcg@10": 0.1}), outcome("ε = 2", at_2)]
+    valid, test = [*rest, outcome("ε = 1", at_1, error)], [*rest, outcome("ε = 1", at_1_on_test)]
+    return judge(valid, test, VerdictSettings(epsilons=[2, 1]), 10, synthetic=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "within", "beyond", "reason"),
+    [
+        ("ndcg@10", 0.361, 0.356, "the NDCG kept is 89.0% (at least 90.0% wanted)"),
+        ("ndcg@10/niche", 0.161, 0.158, "niche users is 79.0%"),
+        ("coverage@10", 0.251, 0.245, "coverage kept is 49.0%"),
+        ("popularity_lift@10", 1.24, 1.26, "lift is 0.260 (at most 0.250 wanted)"),
+        ("miscalibration@10", 2.19, 2.22, "miscalibration is 11.0%"),
+    ],
+)
+def test_each_bound_decides(name, within, beyond, reason):
+    assert judged({name: within})["epsilon"] == 1
+    found = judged({name: beyond})
+    assert found["epsilon"] == 2
+    assert reason in found["lines"][1]
+    none = judged({name: beyond}, at_2={name: beyond})
+    assert none["epsilon"] is None
+    assert none["lines"][0].startswith("No ε")
+
+
+def test_test_data_has_no_say_but_is_reported():
+    found = judged({}, at_1_on_test={"ndcg@10": 0.08})
+    assert found["epsilon"] == 1
+    text = " ".join(found["lines"])
+    assert "0.080: 20.0% of the 0.400" in text
+    assert "no better than showing everyone" in text
+    assert "There it misses" in text
+    assert "not applied: the NDCG kept by diverse users" in text
+
+
+def test_an_epsilon_whose_run_failed_is_not_chosen():
+    assert judged({}, error="out of memory")["epsilon"] == 2
+
+
+def test_the_command_gives_a_verdict_that_it_can_repeat(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = "--data synthetic --model content --clients 2 --epsilons 0.001,8 --repeats 1"
+    done = privrec_command("study", *flags.split())
+    assert done.code == 0
+    assert "ε = 8 is the smallest" in done.out
+    assert "A membership attack reaches" in done.out
+    stored = open_study("studies/verdict-synthetic")
+    assert [each["meets_bounds"] for each in stored.verdict["candidates"]] == [False, True]
+    popular, plain, _, private = stored.outcomes
+    assert popular.record["result"]["model"]["name"] == "popularity"
+    assert (plain.figures["epsilon_spent"], "attack" in popular.record) == (None, False)
+    assert private.figures["epsilon_spent"] == pytest.approx(8)
+    assert len(private.record["attack"]["roc"]["tpr"]) == len(
+        private.record["attack"]["roc"]["fpr"]
+    )
+    kept = {part: stored.verdict["candidates"][1][part][0]["value"] for part in ("valid", "test")}
+    assert kept["valid"] != kept["test"] == private.figures["ndcg@10"] / plain.figures["ndcg@10"]
+    assert privrec_command(*shlex.split(stored.command)[1:]).out == done.out
+
+
+def test_the_python_call_takes_a_dataset_and_keeps_one_split(tmp_path):
+    bounds = VerdictSettings(epsilons=[1], repeats=2, keep=5)
+    settings = Settings(model="popularity", clients=1)
+    found = verdict(settings, bounds, dataset=small_dataset(), out=tmp_path)
+    assert (found.epsilon, found.study.failures) == (None, {})
+    first, second = (each.figures["ndcg@10"] for each in open_study(tmp_path).outcomes[1::3])
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "name a study's file"),
+        ("--data synthetic --epsilon 1", "use --epsilons"),
+        ("--data synthetic --epsilons 1,x", "give positive numbers"),
+        ("--data synthetic --privacy none", "leave out --privacy none"),
+        ("--data synthetic --clients 99999", "clients"),
+        ("--data synthetic --valid-share 0", "valid part"),
+        ("--data absent.csv", "absent.csv"),
+        ("study.toml --keep 0.5", "--keep is for a verdict"),
+    ],
+)
+def test_a_mistake_is_found_before_any_run(tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    done = privrec_command("study", *flags.split())
+    assert (done.code, list(tmp_path.iterdir())) == (2, [])
+    assert message in done.err
