@@ -38,6 +38,7 @@ def study(
     quick: Annotated[
         bool, typer.Option("--quick", help="Try the file with a few runs on synthetic data.")
     ] = False,
+    report: Annotated[bool, typer.Option(help="End by writing report.html and figures/.")] = True,
 ) -> None:
     """Run a grid of runs and print its tables, or with --data alone, find the smallest useful ε.
 
@@ -66,6 +67,7 @@ def study(
                 data_dir=data_dir,
                 overrides=values,
                 quick=quick,
+                report=report,
                 ray_address=address,
                 progress=progress,
             )
@@ -80,6 +82,7 @@ def study(
                 VerdictSettings(**bounds),
                 out=out,
                 data_dir=data_dir,
+                report=report,
                 ray_address=address,
                 progress=progress,
             )

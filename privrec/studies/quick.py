@@ -7,10 +7,18 @@ from privrec.attacks.trials import FEWEST_MODELS
 from privrec.core.data_settings import ReadSettings
 from privrec.core.errors import InputError
 from privrec.core.settings import merge_values
+from privrec.datasets import Dataset, synthetic
 from privrec.studies.grid import Cell, StudyFile, TableSpec, choices, expand
 from privrec.studies.tables import baseline_runs, group
 
 _SYNTHETIC = ReadSettings().model_dump()
+
+
+def quick_data(cells: list[Cell]) -> Dataset | None:
+    """A small synthetic set, unless the quick form was told to read something."""
+    if any(cell.settings.model_dump(include=set(_SYNTHETIC)) != _SYNTHETIC for cell in cells):
+        return None
+    return synthetic(users=400, items=250, mean_history=20)
 
 
 def quick_form(study: StudyFile, overrides: Mapping[str, Any]) -> tuple[StudyFile, list[Cell]]:

@@ -1,4 +1,4 @@
-"""Running a study: tuning, every run that has not been done yet, and then the tables."""
+"""Running a study: tuning, every run that has not been done yet, the tables and the report."""
 
 import json
 import shlex
@@ -13,7 +13,8 @@ from privrec.server.app import Progress
 from privrec.studies.cost import cost_of
 from privrec.studies.grid import Cell, StudyFile, combinations, expand, read_study
 from privrec.studies.outcomes import Outcome
-from privrec.studies.quick import quick_form
+from privrec.studies.quick import quick_data, quick_form
+from privrec.studies.report import write_report
 from privrec.studies.sitting import Sitting, open_sitting
 from privrec.studies.stored import StoredStudy, is_study
 from privrec.studies.study_data import StudyData
@@ -46,6 +47,7 @@ def study(
     data_dir: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
     quick: bool = False,
+    report: bool = True,
     cores: int | None = None,
     ray_address: str | None = None,
     progress: Progress | None = None,
@@ -61,7 +63,9 @@ def study(
         cores=next((n for n in (cores, stated["cores"]) if n is not None), cells[0].settings.cores),
         ray_address=ray_address or stated["ray_address"],
     )
-    data = StudyData.load((cell.settings for cell in cells), data_dir)
+    data = StudyData.load(
+        (cell.settings for cell in cells), data_dir, quick_data(cells) if quick else None
+    )
     folder = Path("studies", Path(file).stem + "-quick" * quick) if out is None else Path(out)
     words = [str(file), *["--quick"] * quick]
     notes = [_QUICK_NOTE] if quick else []
@@ -73,7 +77,7 @@ def study(
     total = len(cells) + sum(len(each.candidates) for each in tunings.values())
     with open_sitting(folder, data, total, progress, where.cores, where.ray_address) as sitting:
         stored, trials = _tune(stored, tunings, sitting)
-        return finish_study(run_cells(stored, sitting), sitting, trials)
+        return finish_study(run_cells(stored, sitting), sitting, trials, report)
 
 
 def plan_study(
@@ -114,11 +118,15 @@ def try_candidates(stored: StoredStudy, trials: Sequence[Cell], sitting: Sitting
     return sitting.run([(cell, None) for cell in trials])
 
 
-def finish_study(stored: StoredStudy, sitting: Sitting, trials: Sequence[Outcome]) -> Study:
+def finish_study(
+    stored: StoredStudy, sitting: Sitting, trials: Sequence[Outcome], report: bool
+) -> Study:
     cost, notes = cost_of(sitting.records.values()), [*stored.notes, *_unknown_metrics(stored)]
     stored = replace(stored, cost=cost, notes=notes)
     save_index(stored)
     tables = save_tables(stored)
+    if report:
+        write_report(stored.folder)
     runs = [*trials, *stored.outcomes]
     failures = {str(each.cell): each.error for each in runs if each.error}
     return Study(stored.folder, tables, len(runs), failures, cost, notes)

@@ -44,6 +44,7 @@ def verdict(
     dataset: Dataset | None = None,
     out: str | Path | None = None,
     data_dir: str | Path | None = None,
+    report: bool = True,
     ray_address: str | None = None,
     progress: Progress | None = None,
 ) -> Verdict:
@@ -67,7 +68,7 @@ def verdict(
         _check_baseline(validated, settings.top_k)
         stored = run_cells(stored, sitting)
         found = judge(validated, stored.outcomes, bounds, settings.top_k, data.synthetic)
-        done = finish_study(replace(stored, verdict=found), sitting, validated)
+        done = finish_study(replace(stored, verdict=found), sitting, validated, report)
     return Verdict(found["epsilon"], found["lines"], done)
 
 
@@ -99,7 +100,7 @@ def plan_verdict(settings: Settings, bounds: VerdictSettings) -> tuple[StudyFile
         grid=[{AXIS: runs}],
         attack=AttackSpec(unit=question, seeds=[0], where=attacked),
         baseline={AXIS: PLAIN},
-        tables=_tables(settings.top_k),
+        tables=_tables(settings.top_k, attacked),
     )
     cells = expand(spec, {})
     for cell in cells:
@@ -115,7 +116,7 @@ def validation_runs(cells: Sequence[Cell]) -> list[Cell]:
     ]
 
 
-def _tables(k: int) -> list[TableSpec]:
+def _tables(k: int, attacked: dict[str, list[Any]]) -> list[TableSpec]:
     accuracy = [f"ndcg@{k}", *(f"ndcg@{k}/{group}" for group in USER_GROUPS)]
     bias = [f"{name}@{k}" for name in ("coverage", "popularity_lift", "miscalibration")]
     attack = [f"attack_{name}" for name in ("accuracy", "auc", "tpr_at_1pct_fpr", "auc_ceiling")]
@@ -123,7 +124,9 @@ def _tables(k: int) -> list[TableSpec]:
     return [
         TableSpec(name="accuracy", title="Accuracy on test data", rows=[AXIS], metrics=accuracy),
         TableSpec(name="bias", title="Bias on test data", metrics=bias, **alone),
-        TableSpec(name="attack", title="Membership inference", metrics=attack, **alone),
+        TableSpec(
+            name="attack", title="Membership inference", metrics=attack, where=attacked, **alone
+        ),
     ]
 
 

@@ -24,7 +24,7 @@ def test_every_run_is_valid_and_in_a_table(path):
 
 @each_experiment
 def test_the_quick_form_runs(path, tmp_path):
-    done = privrec.study(path, quick=True, out=tmp_path, cores=1)
+    done = privrec.study(path, quick=True, out=tmp_path, cores=1, report=False)
     assert not done.failures
     assert not [note for note in done.notes if "No run has a figure" in note]
     stored = open_study(tmp_path)

@@ -25,7 +25,7 @@ privacy = ["none", "secure"]
 def finished(tmp_path_factory):
     file = tmp_path_factory.mktemp("study") / "study.toml"
     file.write_text(STUDY)
-    folder = privrec.study(file, out=file.parent / "out").folder
+    folder = privrec.study(file, out=file.parent / "out", report=False).folder
     file.unlink()
     return folder
 

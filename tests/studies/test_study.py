@@ -15,6 +15,7 @@ from privrec.cli import output
 from privrec.studies import measuring, runner, workers
 from privrec.studies.stored import open_study
 
+pytestmark = pytest.mark.usefixtures("no_report")
 STUDY = """
 seeds = [0, 1, 2]
 [settings]

@@ -17,6 +17,7 @@ import privrec
 from privrec.core.cores import usable_cores
 from privrec.studies.stored import open_study
 
+pytestmark = pytest.mark.usefixtures("no_report")
 SUPPORT = Path(__file__).parents[1] / "support"
 FOLDER = Path("studies/study")
 #: The command, but starting Ray however little there is to do.
@@ -35,8 +36,12 @@ def notes(tmp_path, monkeypatch):
         f"{{ label = {n}, options = {{ name = {n}, company = {n // 2 * 9} }} }}" for n in range(4)
     )
     Path("study.toml").write_text(f"""
-        settings = {{ model = "study_probe:Probe", clients = 1, options.notes = "{tmp_path}/notes" }}
         grid.run = [{", ".join(runs)}]
+        [settings]
+        model = "study_probe:Probe"
+        clients = 1
+        evaluate_users = 20
+        options.notes = "{tmp_path}/notes"
     """)
     return tmp_path / "notes"
 

@@ -15,6 +15,7 @@ from privrec.engines.ray_session import keep_ray_local
 from privrec.studies import measuring
 from privrec.studies.stored import open_study
 
+pytestmark = pytest.mark.usefixtures("no_report")
 TIMES = ("seconds", "cpu_seconds")
 
 
@@ -61,7 +62,7 @@ def test_nodes_need_none_of_the_files_and_give_the_same_figures(address, notes):
         [grid]
         model = [
             {{ label = "own", model = "only_here:Probe", options = {{ notes = "{notes}", company = 2 }} }},
-            "subspace",
+            {{ label = "als", model = "als", rounds = 2 }},
         ]
     """)  # noqa: E501
     done = privrec.study(

@@ -87,13 +87,15 @@ def test_the_command_gives_a_verdict_that_it_can_repeat(tmp_path, monkeypatch):
     )
     kept = {part: stored.verdict["candidates"][1][part][0]["value"] for part in ("valid", "test")}
     assert kept["valid"] != kept["test"] == private.figures["ndcg@10"] / plain.figures["ndcg@10"]
-    assert privrec_command(*shlex.split(stored.command)[1:]).out == done.out
+    assert "ε = 8 is the smallest" in (stored.folder / "report.html").read_text()
+    assert list(stored.folder.glob("figures/*.svg"))
+    assert privrec_command(*shlex.split(stored.command)[1:], "--no-report").out == done.out
 
 
 def test_the_python_call_takes_a_dataset_and_keeps_one_split(tmp_path):
     bounds = VerdictSettings(epsilons=[1], repeats=2, keep=5)
     settings = Settings(model="popularity", clients=1)
-    found = verdict(settings, bounds, dataset=small_dataset(), out=tmp_path)
+    found = verdict(settings, bounds, dataset=small_dataset(), out=tmp_path, report=False)
     assert (found.epsilon, found.study.failures) == (None, {})
     first, second = (each.figures["ndcg@10"] for each in open_study(tmp_path).outcomes[1::3])
     assert first == second
