@@ -11,6 +11,7 @@ class Adam(RecommenderStrategy):
     """Steps with Adam in place of momentum. It sees only noised means, so it costs no privacy."""
 
     step_size, mean_decay, square_decay = 0.01, 0.5, 0.99
+    checkpointed = ("moments",)  # what --resume must bring back
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

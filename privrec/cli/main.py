@@ -51,5 +51,5 @@ def main() -> None:
     try:
         app()
     except (PrivrecError, OSError, MemoryError) as error:
-        complain(str(error) or type(error).__name__)
+        complain(". ".join([str(error) or type(error).__name__, *getattr(error, "__notes__", ())]))
         sys.exit(2 if isinstance(error, InputError) else 1)

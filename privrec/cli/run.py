@@ -1,5 +1,6 @@
 """`privrec run`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,6 +36,7 @@ def run(
     assignments: Assignments = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder; else new, in runs/.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a run in --out.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train a model, evaluate it, and write its release and privacy statement."""
@@ -43,8 +45,14 @@ def run(
         from privrec.studies import single
         from privrec.studies.summary import summarise
 
-    with progress_bar("Rounds") as progress:
-        finished = single.run(settings, out=out, overwrite=overwrite, progress=progress)
+    try:
+        with progress_bar("Rounds") as progress:
+            finished = single.run(
+                settings, out=out, overwrite=overwrite, resume=resume, progress=progress
+            )
+    except KeyboardInterrupt as interruption:
+        print("Interrupted.", *getattr(interruption, "__notes__", ()), file=sys.stderr)
+        raise
     if as_json:
         print_json(finished.result)
     else:

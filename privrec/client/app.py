@@ -132,5 +132,6 @@ def _update(
         return update
     kept = from_record(find_record(node.state, ArrayRecord, KEPT))
     change, kept = client.train_locally(config, state, terms, device, kept)
-    node.state[KEPT] = to_record(kept)
+    if np.isfinite(change).all():  # else the server drops it, and the next round starts sound
+        node.state[KEPT] = to_record(kept)
     return change

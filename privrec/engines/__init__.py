@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from flwr.serverapp import Grid
-
 from privrec.client.host import Host
+from privrec.engines.base import DirectGrid
 from privrec.engines.local import LocalGrid
 
 
 @contextmanager
-def open_grid(host: Host) -> Iterator[Grid]:
+def open_grid(host: Host) -> Iterator[DirectGrid]:
     """A grid of the host's clients, on the engine that its settings name."""
     if host.settings.engine == "local":
         yield LocalGrid.of(host)

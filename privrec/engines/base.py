@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from itertools import count
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
@@ -14,7 +14,10 @@ from privrec.client.app import client_app
 from privrec.client.client import Client
 from privrec.client.devices import Placement
 from privrec.client.host import Host
-from privrec.core.messages import CLIENT_FAILED
+from privrec.core.messages import CLIENT_FAILED, KEPT, from_record, to_record
+from privrec.engines.deadline import Overdue, deadline
+from privrec.privacy.ledger import Ledger
+from privrec.privacy.queries import Tensors
 
 _RUN_ID = 1
 _SERVER_NODE_ID = 1
@@ -25,11 +28,16 @@ def server_context() -> Context:
     return Context(_RUN_ID, _SERVER_NODE_ID, {}, RecordDict(), {})
 
 
+def overdue(timeout: float | None) -> str:
+    return f"it gave no reply in {timeout:g} s (--timeout)"
+
+
 class Nodes:
     """Some clients of a federation, served by one ClientApp in this process."""
 
     def __init__(self, app: ClientApp, clients: Iterable[int], total: int) -> None:
         self._app = app
+        self.ledgers: dict[int, Ledger] = {}
         self._contexts = {
             FIRST_NODE_ID + client: Context(
                 _RUN_ID,
@@ -45,11 +53,19 @@ class Nodes:
     def of(cls, host: Host, placements: Mapping[int, Placement], total: int) -> "Nodes":
         located = {index: (Client(index, host), placements[index]) for index in host.shards}
         app = client_app(lambda context: located[int(context.node_config["partition-id"])])
-        return cls(app, host.shards, total)
+        nodes = cls(app, host.shards, total)
+        nodes.ledgers = {index: client.ledger for index, (client, _) in located.items()}
+        return nodes
 
-    def answer(self, message: Message) -> Message:
+    def state(self, client: int) -> RecordDict:
+        return self._contexts[FIRST_NODE_ID + client].state
+
+    def answer(self, message: Message, timeout: float | None = None) -> Message:
         try:
-            return self._app(message, self._contexts[message.metadata.dst_node_id])
+            with deadline(timeout):
+                return self._app(message, self._contexts[message.metadata.dst_node_id])
+        except Overdue:
+            return Message(Error(CLIENT_FAILED, overdue(timeout)), reply_to=message)
         except Exception as error:
             return Message(Error(CLIENT_FAILED, repr(error)), reply_to=message)
 
@@ -73,6 +89,20 @@ class DirectGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """One reply for each message, in the same order."""
+
+    def node_state(self, client: int) -> RecordDict:
+        """The client's `Context.state`, as of its last reply."""
+        raise NotImplementedError(f"a {type(self).__name__} cannot be resumed")
+
+    def kept(self) -> dict[int, Tensors]:
+        """What each client keeps between rounds. It is private, so the ServerApp never asks."""
+        records = (self.node_state(client).get(KEPT) for client in range(len(self._node_ids)))
+        return {c: from_record(r) for c, r in enumerate(records) if isinstance(r, ArrayRecord)}
+
+    def restore(self, kept: Mapping[int, Tensors]) -> None:
+        """Hand back what `kept` gave, before the first round."""
+        for client, tensors in kept.items():
+            self.node_state(client)[KEPT] = to_record(tensors)
 
     def set_run(self, run: Run) -> None:
         self._run = run

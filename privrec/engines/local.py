@@ -3,10 +3,12 @@
 from collections.abc import Iterable
 from typing import Self
 
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 
 from privrec.client.devices import Placement
 from privrec.client.host import Host
+from privrec.core.errors import StorageError
+from privrec.core.messages import CANNOT_RECORD
 from privrec.engines.base import DirectGrid, Nodes
 from privrec.engines.placement import pin_clients
 from privrec.models.registry import model_class
@@ -40,7 +42,15 @@ class LocalGrid(DirectGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        return [self._nodes.answer(message) for message in messages]
+        replies = [self._nodes.answer(message, timeout) for message in messages]
+        for reply in replies:
+            # All clients share one disk here, so leaving this one out would not help.
+            if reply.has_error() and reply.error.code == CANNOT_RECORD:
+                raise StorageError(reply.error.reason)
+        return replies
+
+    def node_state(self, client: int) -> RecordDict:
+        return self._nodes.state(client)
 
 
 def _count_gpus() -> int:

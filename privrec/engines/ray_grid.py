@@ -1,39 +1,41 @@
-"""The Ray engine. Each client lives on one worker, so it keeps its shard and its GPU."""
+"""The Ray engine. The driver keeps every ledger and node state, so any worker can be lost."""
 
-from collections import defaultdict
+import logging
+import math
+import time
+from collections import deque
 from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from flwr.app import Error, Message
-from ray.exceptions import GetTimeoutError, RayError
+from flwr.app import Error, Message, RecordDict
+from ray.exceptions import RayError
 
 from privrec.client.host import Host
-from privrec.core.cores import limited_cores
-from privrec.core.errors import RunError
-from privrec.core.messages import CLIENT_FAILED
-from privrec.engines.base import FIRST_NODE_ID, DirectGrid, Nodes
-from privrec.engines.placement import pin_clients
-from privrec.engines.ray_session import worker_placement
+from privrec.core.messages import CLIENT_FAILED, PROFILE
+from privrec.engines.base import FIRST_NODE_ID, DirectGrid, overdue
+from privrec.engines.ray_pool import Post, WorkerPool
+from privrec.engines.ray_worker import REPORT_SECONDS, News
+from privrec.privacy.ledger import Pages
 
-_START_SECONDS = 180
+logger = logging.getLogger(__name__)
+#: A worker interrupts its own clients. One that is silent this much longer is stuck.
+_GRACE_SECONDS = 10.0
+_POLL_SECONDS = 0.5
 
 
-class _Worker:
-    def gpu(self) -> tuple[str, int, str]:
-        """A key that orders the cluster's GPUs: by machine, then by number."""
-        gpu = worker_placement().gpu
-        return ray.get_runtime_context().get_node_id(), len(gpu), gpu
+@dataclass
+class _Errand:
+    """One worker's part of an exchange."""
 
-    def load(self, host: Host, clients: int, threads: int | None) -> None:
-        self._for_life = ExitStack()
-        self._for_life.enter_context(limited_cores(threads))
-        self._nodes = Nodes.of(host, dict.fromkeys(host.shards, worker_placement()), clients)
-
-    def answer(self, messages: list[Message]) -> list[Message]:
-        return [self._nodes.answer(message) for message in messages]
+    post: Post
+    #: Its unanswered messages, by position, and how many of them the actor already has.
+    waiting: deque[tuple[int, Message]] = field(default_factory=deque)
+    delivered: int = 0
+    #: Once an actor is lost, messages go one at a time, which shows if a client was the cause.
+    is_wary: bool = False
+    due: float = math.inf
 
 
 class RayGrid(DirectGrid):
@@ -43,94 +45,82 @@ class RayGrid(DirectGrid):
 
     def __init__(self, host: Host) -> None:
         super().__init__(len(host.shards))
-        self._workers: list[Any] = []
-        self._worker_of: dict[int, Any] = {}
-        try:
-            self._start(host)
-        except BaseException:
-            self.close()
-            raise
+        is_charged = host.settings.privacy != "none"
+        self._ledgers = {client: host.open_ledger(client) for client in host.shards if is_charged}
+        self._states = {client: RecordDict() for client in host.shards}
+        self._pool = WorkerPool(host)
 
     @property
     def workers(self) -> int:
-        return len(set(self._worker_of.values()))
+        return len(self._pool.posts)
 
     def close(self) -> None:
-        while self._workers:
-            ray.kill(self._workers.pop())
+        self._pool.close()
+
+    def node_state(self, client: int) -> RecordDict:
+        return self._states[client]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        messages = list(messages)
-        batches = defaultdict(list)
+        errands = {post: _Errand(post) for post in self._pool.posts}
         for position, message in enumerate(messages):
-            batches[self._worker_of[message.metadata.dst_node_id - FIRST_NODE_ID]].append(position)
-        calls = [
-            worker.answer.remote([messages[p] for p in batch]) for worker, batch in batches.items()
-        ]
-        ray.wait(calls, num_returns=len(calls), timeout=timeout)
+            errands[self._pool.post_of[_client(message)]].waiting.append((position, message))
+        calls = {self._call(each, timeout): each for each in errands.values() if each.waiting}
         replies: dict[int, Message] = {}
-        for call, batch in zip(calls, batches.values(), strict=True):
-            try:
-                answers = ray.get(call, timeout=0)
-            except RayError as error:
-                lost = Error(
-                    CLIENT_FAILED, f"its Ray worker gave no reply ({type(error).__name__})"
+        while calls:
+            now = time.monotonic()
+            ready = ray.wait(list(calls), timeout=_POLL_SECONDS)[0]
+            for call in ready or [call for call, errand in calls.items() if errand.due < now]:
+                errand = calls.pop(call)
+                replies |= (
+                    self._take(errand, call) if ready else self._lose(errand, overdue(timeout))
                 )
-                answers = [Message(lost, reply_to=messages[position]) for position in batch]
-            replies.update(zip(batch, answers, strict=True))
-        return [replies[position] for position in range(len(messages))]
+                if errand.waiting:
+                    calls[self._call(errand, timeout)] = errand
+        return [replies[position] for position in range(len(replies))]
 
-    def _start(self, host: Host) -> None:
-        settings, clients = host.settings, len(host.shards)
-        free = ray.cluster_resources()
-        gpu_count = int(free.get("GPU", 0))
-        pins = pin_clients(settings.gpus, clients, lambda: gpu_count)
-        pools: dict[int | None, list[Any]] = {}
-        if any(gpu is not None for gpu in pins):
-            pools.update(enumerate(self._fill_gpus(gpu_count, settings.gpu_fraction)))
-        # Each device needs one worker, even where that is more than --cores.
-        most = max(1, settings.cores // len(set(pins))) if settings.cores else clients
-        pools = {gpu: pool[:most] for gpu, pool in pools.items()}
-        if None in pins:
-            count = min(pins.count(None), max(1, int(free.get("CPU", 1))), most)
-            pools[None] = [self._spawn(num_cpus=1) for _ in range(count)]
-        for gpu, pool in pools.items():
-            pinned = [client for client in range(clients) if pins[client] == gpu]
-            self._worker_of.update({c: pool[i % len(pool)] for i, c in enumerate(pinned)})
-        loads, threads = [], settings.cores and max(1, settings.cores // self.workers)
-        for worker in self._workers:
-            shards = {c: host.shards[c] for c, own in self._worker_of.items() if own is worker}
-            if shards:
-                loads.append(worker.load.remote(replace(host, shards=shards), clients, threads))
-            else:
-                ray.kill(worker)
-        self._wait_for(loads)
+    def _call(self, errand: _Errand, timeout: float | None) -> Any:
+        post, reach = errand.post, 1 if errand.is_wary else len(errand.waiting)
+        messages = [message for _, message in errand.waiting][errand.delivered : reach]
+        asked = {_client(each) for each in messages if each.metadata.message_type != PROFILE}
+        news = {client: self._all_about(client) for client in asked - post.briefed}
+        call = post.actor.answer.remote(messages, news, timeout)
+        errand.delivered, post.briefed = reach, post.briefed | asked
+        errand.due = time.monotonic() + (timeout or math.inf) + REPORT_SECONDS + _GRACE_SECONDS
+        return call
 
-    def _fill_gpus(self, gpu_count: int, fraction: float) -> list[list[Any]]:
-        """The workers on each GPU. Ray chooses a worker's GPU, so fill them all, and then ask."""
-        per_gpu = int(1 / fraction + 1e-9)
-        workers = [self._spawn(num_cpus=0, num_gpus=fraction) for _ in range(gpu_count * per_gpu)]
-        pools = defaultdict(list)
-        for worker, key in zip(
-            workers, self._wait_for([w.gpu.remote() for w in workers]), strict=True
-        ):
-            pools[key].append(worker)
-        return [pools[key] for key in sorted(pools)]
+    def _all_about(self, client: int) -> News:
+        pages = self._ledgers[client].pages() if self._ledgers else Pages([], [])
+        return News(pages, dict(self._states[client]))
 
-    def _spawn(self, **resources: float) -> Any:
-        self._workers.append(ray.remote(_Worker).options(**resources).remote())
-        return self._workers[-1]
-
-    @staticmethod
-    def _wait_for(calls: list[Any]) -> list[Any]:
+    def _take(self, errand: _Errand, call: Any) -> dict[int, Message]:
+        """A finished call's replies. Their charges are on the driver's disk before they go on."""
         try:
-            return ray.get(calls, timeout=_START_SECONDS)
-        except GetTimeoutError:
-            raise RunError(
-                f"Ray's workers did not start in {_START_SECONDS} s: free the cluster's CPUs and "
-                "GPUs, or use --gpus none"
-            ) from None
+            answers = ray.get(call)
         except RayError as error:
-            raise RunError(f"a Ray worker could not start: {error}") from None
+            return self._lose(errand, f"its Ray worker gave no reply ({type(error).__name__})")
+        replies = {}
+        for reply, news in answers:
+            position, message = errand.waiting.popleft()
+            if news is not None:
+                if self._ledgers:
+                    self._ledgers[_client(message)].add_pages(news.pages)
+                self._states[_client(message)].update(news.state)
+            replies[position] = reply
+        errand.delivered -= len(answers)
+        return replies
+
+    def _lose(self, errand: _Errand, reason: str) -> dict[int, Message]:
+        """Replace the actor. Nothing that it had not handed in was seen, so it is asked again."""
+        logger.warning("a Ray worker died or was stuck, and is being replaced")
+        self._pool.replace_actor(errand.post)
+        was_alone, errand.is_wary, errand.delivered = errand.is_wary, True, 0
+        if not was_alone:
+            return {}
+        position, message = errand.waiting.popleft()
+        return {position: Message(Error(CLIENT_FAILED, reason), reply_to=message)}
+
+
+def _client(message: Message) -> int:
+    return message.metadata.dst_node_id - FIRST_NODE_ID

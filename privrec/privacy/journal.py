@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from privrec.core.files import damaged, sync_folder, writing
+from privrec.core.files import damaged, sync, writing
 
 Record = dict[str, Any]
 
@@ -77,7 +77,7 @@ class Journal:
         # Also for another process's lines, as it may have been killed before it synced them.
         os.fsync(self._file)
         if records and not self._bytes_read:
-            sync_folder(path.parent)
+            sync(path.parent)
             self._first_line = unread.partition(b"\n")[0]
         self.records, self._bytes_read = self.records + records, size
 

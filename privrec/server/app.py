@@ -1,11 +1,12 @@
 """The ServerApp. It is given public values only, and learns the rest from its clients."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
-from flwr.app import Context, Message, RecordDict
+from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.serverapp import Grid, ServerApp
 
 from privrec.core.errors import RunError
@@ -16,10 +17,13 @@ from privrec.datasets.types import Catalogue
 from privrec.models.contract import Model
 from privrec.privacy.plan import PrivacyPlan
 from privrec.privacy.queries import Tensors
+from privrec.server.checkpoints import Store, checkpoint_of, restore
 from privrec.strategies.nodes import Node, exchange, find_nodes
 from privrec.strategies.planning import plan_run
-from privrec.strategies.recommender import RoundRecord, load_strategy
+from privrec.strategies.recommender import RecommenderStrategy, RoundRecord, load_strategy
 from privrec.strategies.watching import Judge, Watch
+
+logger = logging.getLogger(__name__)
 
 #: Told the rounds done and the rounds planned.
 Progress = Callable[[int, int], None]
@@ -46,24 +50,44 @@ def coordinate(
     rating_scale: tuple[float, float] | None,
     progress: Progress | None = None,
     judge: Judge | None = None,
+    store: Store | None = None,
 ) -> Trained:
     """Train a model with the grid's clients. Only a simulation has a `judge`."""
     strategy = load_strategy(settings)
     nodes = find_nodes(grid, settings.clients or 1, settings.timeout)
+    earlier = store.earlier if store else None
     if settings.private_items:
-        catalogue = _choose_catalogue(grid, settings, catalogue, nodes)
+        item_ids = earlier["item_ids"] if earlier else _choose_items(grid, settings, nodes)
+        # The full catalogue serves only to look up the chosen items' features.
+        position = {item_id: index for index, item_id in enumerate(catalogue.item_ids)}
+        catalogue = catalogue.take(np.array([position[item_id] for item_id in item_ids]))
     model, plan = plan_run(
         settings, catalogue, rating_scale, nodes, strategy.sampler, strategy.weighting
     )
     strategy.prepare(nodes, model, plan)
     watch = strategy.watch = Watch.if_wanted(model, judge, settings.curve)
-    initial = model.initial_state(public_rng(settings.seed_of_public_choices, "initial state"))
+    if store:
+        strategy.sums = store.sums
+    if earlier:
+        initial = restore(strategy, earlier)
+    else:
+        initial = model.initial_state(public_rng(settings.seed_of_public_choices, "initial state"))
+
+    def between_rounds(done: int, arrays: ArrayRecord) -> None:
+        if store and not (earlier and done == earlier["done"]):
+            store.offer(
+                lambda: checkpoint_of(strategy, done, from_record(arrays)),
+                is_needed=_may_not_repeat(strategy),
+            )
+        if progress:
+            progress(done, len(plan.rounds))
+
     result = strategy.start(
         grid,
         to_record(initial),
         num_rounds=len(plan.rounds),
         timeout=settings.timeout,
-        evaluate_fn=lambda done, _: progress(done, len(plan.rounds)) if progress else None,
+        evaluate_fn=between_rounds,
     )
     _check_something_was_learned(plan, strategy.history)
     state = from_record(result.arrays)
@@ -80,22 +104,30 @@ def server_app(main: Callable[[Grid, Context], None]) -> ServerApp:
     return app
 
 
-def _choose_catalogue(
-    grid: Grid, settings: Settings, known: Catalogue, nodes: list[Node]
-) -> Catalogue:
-    """The items that some client named. `known` serves only to look up their features."""
+def _may_not_repeat(strategy: RecommenderStrategy) -> bool:
+    """Whether the last step may go otherwise a second time, which would cost all later rounds."""
+    if not strategy.history:
+        return bool(strategy.settings.private_items)
+    return bool(strategy.history[-1].faults) or not strategy.history[-1].included
+
+
+def _choose_items(grid: Grid, settings: Settings, nodes: list[Node]) -> list[str]:
+    """The items that some client named."""
     named: set[str] = set()
     requests = (Message(RecordDict(), node.node_id, CHOOSE_ITEMS) for node in nodes)
-    for reply in exchange(grid, requests, 0, settings.timeout):
-        if reply.has_content():
+    for client, reply in enumerate(exchange(grid, requests, 0, settings.timeout)):
+        if reply.has_error():
+            logger.warning(
+                "client %d was left out of choosing items: %s", client, reply.error.reason
+            )
+        else:
             named.update(json.loads(str(reply.content["config"]["item-ids"])))
     if len(named) < 2:
         raise RunError(
             f"the private choice of items found {len(named)}, too few to recommend from. Use fewer "
             "--clients, a larger --private-items or --epsilon, or a public catalogue (--items)"
         )
-    position = {item_id: index for index, item_id in enumerate(known.item_ids)}
-    return known.take(np.array([position[item_id] for item_id in sorted(named)]))
+    return sorted(named)
 
 
 def _check_something_was_learned(plan: PrivacyPlan, history: list[RoundRecord]) -> None:

@@ -1,8 +1,8 @@
 """Federated averaging for clients with unequal privacy budgets. It suits any Flower app."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import ClassVar
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -29,6 +29,9 @@ class PrivateFedAvg(Strategy):
     noise and accounting are the clients' job: this strategy trusts what they state.
     """
 
+    #: The attributes that a resumed run gets back. A subclass lists only those that it adds.
+    checkpointed: ClassVar[tuple[str, ...]] = ("_momentum", "_steps", "_converged")
+
     def __init__(
         self,
         *,
@@ -51,8 +54,10 @@ class PrivateFedAvg(Strategy):
         self.seed = seed
         #: The clients, in order of partition. Found at the first round.
         self.nodes: list[Node] = []
+        #: `start` goes on after this round.
+        self.rounds_done = 0
         self._momentum: Tensors = {}
-        self._steps: Counter[str] = Counter()
+        self._steps: dict[str, int] = {}
         self._converged = False
 
     def summary(self) -> None:
@@ -73,8 +78,8 @@ class PrivateFedAvg(Strategy):
         self.summary()
         self.nodes = self.nodes or find_nodes(grid, self.min_nodes, timeout)
         result = Result(arrays=initial_arrays)
-        for server_round in range(num_rounds + 1):
-            if server_round:
+        for server_round in range(self.rounds_done, num_rounds + 1):
+            if server_round > self.rounds_done:
                 if not self.is_needed(server_round):
                     continue
                 config = train_config or ConfigRecord()
@@ -145,8 +150,9 @@ class PrivateFedAvg(Strategy):
         step = {}
         for name, mean in change.items():
             self._momentum[name] = rate.momentum * self._momentum.get(name, 0.0) + mean
-            step[name] = rate.rate * rate.decay ** self._steps[name] * self._momentum[name]
-            self._steps[name] += 1
+            taken = self._steps.get(name, 0)
+            step[name] = rate.rate * rate.decay**taken * self._momentum[name]
+            self._steps[name] = taken + 1
         return step
 
     def has_converged(self, before: Tensors, after: Tensors) -> bool:
@@ -171,7 +177,10 @@ def read_update(reply: Message, shapes: dict[str, tuple[int, ...]]) -> Tensors:
     """A reply's arrays. Raises `ValueError` with the reason if they cannot be used."""
     if reply.has_error():
         raise ValueError(reply.error.reason)
-    tensors = from_record(find_record(reply.content, ArrayRecord))
+    try:
+        tensors = from_record(find_record(reply.content, ArrayRecord))
+    except (TypeError, EOFError):
+        raise ValueError("its update cannot be read") from None
     if {name: tensor.shape for name, tensor in tensors.items()} != shapes:
         raise ValueError("its update has the wrong names or shapes")
     if not all(t.dtype.kind in "fiub" and np.isfinite(t).all() for t in tensors.values()):

@@ -1,5 +1,7 @@
 """One round's exchanges: from its plan to the weighted sum of the clients' updates."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +14,7 @@ from privrec.core.messages import TRAIN, TRAIN_SECURE, RoundConfig, find_record
 from privrec.privacy.plan import RoundPlan
 from privrec.privacy.secure_sum import (
     INPUT_STAGE,
+    STAGES,
     FixedPoint,
     Payload,
     TooFewSurvivorsError,
@@ -20,6 +23,7 @@ from privrec.privacy.secure_sum import (
 )
 from privrec.strategies.averaging import read_update
 from privrec.strategies.nodes import Node, exchange
+from privrec.strategies.unmasked import UnmaskedSums
 
 
 @dataclass
@@ -30,6 +34,7 @@ class Collector:
     config: RoundConfig
     state: ArrayRecord
     nodes: Sequence[Node]
+    sums: UnmaskedSums = field(default_factory=UnmaskedSums)
     #: The clients whose updates are in the sum.
     included: list[int] = field(default_factory=list)
     faults: dict[int, str] = field(default_factory=dict)
@@ -38,10 +43,12 @@ class Collector:
     def __post_init__(self) -> None:
         self._config_record = self.config.to_record()
         self._clients = {self.nodes[client].node_id: client for client in self.plan.weights}
+        self._tags: dict[int, str] = {}
 
     def requests(self) -> Iterator[Message]:
         """The requests of a round without masks."""
-        return (self._request(client, TRAIN, with_state=True) for client in self.plan.weights)
+        clients = self._wanted(self.plan.weights)
+        return (self._request(client, TRAIN, with_state=True) for client in clients)
 
     def sum_replies(self, replies: Iterable[Message]) -> np.ndarray:
         """The weighted sum of the replies to `requests`. Raises `RunError` if too few came."""
@@ -65,6 +72,7 @@ class Collector:
             return total
         if len(self.included) < (needed := self._topology().min_survivors):
             raise TooFewSurvivorsError(f"{len(self.included)} clients answered, of {needed} needed")
+        self._admit(self.included)
         return FixedPoint(self.config.bound).decode(total)
 
     def sum_masked(self, grid: Grid, timeout: float) -> np.ndarray:
@@ -73,13 +81,17 @@ class Collector:
 
         def ask(stage: str, payloads: dict[int, Payload]) -> Iterator[tuple[int, Payload]]:
             is_input = stage == INPUT_STAGE
+            clients = self._wanted(payloads) if is_input else list(payloads)
+            heading = {"stage": stage}
+            if stage == STAGES[-1]:
+                heading["summed"] = self._admit(clients)
 
             def request(client: int) -> Message:
                 message = self._request(client, TRAIN_SECURE, with_state=is_input)
-                message.content["secure"] = ConfigRecord({"stage": stage, **payloads[client]})
+                message.content["secure"] = ConfigRecord({**heading, **payloads[client]})
                 return message
 
-            for reply in exchange(grid, map(request, payloads), 8 * size * is_input, timeout):
+            for reply in exchange(grid, map(request, clients), 8 * size * is_input, timeout):
                 client = self._note(reply)
                 if reply.has_content():
                     yield client, dict(find_record(reply.content, ConfigRecord, "secure"))  # type: ignore[arg-type]
@@ -89,6 +101,21 @@ class Collector:
         for client in set(self.plan.weights) - set(self.included):
             self.faults.setdefault(client, "its reply was malformed")
         return FixedPoint(self.config.bound).decode(summed.total)
+
+    def _wanted(self, clients: Iterable[int]) -> list[int]:
+        """Whom to ask for an input. A sum that was opened before can only be repeated."""
+        earlier, clients = self.sums.latest(self.config.server_round), list(clients)
+        if earlier is None:
+            return clients
+        absent = (client for client in clients if client not in earlier)
+        self.faults.update(dict.fromkeys(absent, "it missed this round before the run stopped"))
+        return [client for client in clients if client in earlier]
+
+    def _admit(self, clients: Iterable[int]) -> str:
+        """Record the sum of these clients' inputs before it is opened. Returns its digest."""
+        summed = {client: self._tags.get(client, "") for client in sorted(clients)}
+        self.sums.admit(self.config.server_round, summed)
+        return hashlib.sha256(json.dumps(summed).encode()).hexdigest()
 
     def _topology(self) -> Topology:
         allowance = self.plan.allowance
@@ -110,4 +137,5 @@ class Collector:
             self.faults[client] = reply.error.reason or "it failed"
         elif place := find_record(reply.content, ConfigRecord, "config"):
             self.devices[client] = (str(place.get("device", "")), str(place.get("gpu", "")))
+            self._tags[client] = str(place.get("tag", ""))
         return client

@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from privrec.core.errors import RunError
+from privrec.core.errors import RunError, StorageError
 from privrec.core.messages import RoundConfig, from_record, to_record
 from privrec.core.plugins import load_class
 from privrec.core.settings import Settings
@@ -22,6 +23,7 @@ from privrec.privacy.queries import Aggregate, Query
 from privrec.strategies.averaging import PrivateFedAvg
 from privrec.strategies.collecting import Collector
 from privrec.strategies.nodes import Node, exchange
+from privrec.strategies.unmasked import UnmaskedSums
 from privrec.strategies.watching import Watch
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,8 @@ class RecommenderStrategy(PrivateFedAvg):
     Whatever a strategy does, each client clips, adds noise and enforces its budget itself.
     """
 
+    checkpointed: ClassVar[tuple[str, ...]] = ("_settled",)
+
     def __init__(self, settings: Settings) -> None:
         super().__init__(
             fraction=settings.fraction,
@@ -60,6 +64,7 @@ class RecommenderStrategy(PrivateFedAvg):
         self.history: list[RoundRecord] = []
         #: Follows validation accuracy, where a simulation offers it.
         self.watch: Watch | None = None
+        self.sums = UnmaskedSums()
         self._settled: set[frozenset[str]] = set()
 
     def prepare(self, nodes: list[Node], model: Model, plan: PrivacyPlan) -> None:
@@ -113,13 +118,15 @@ class RecommenderStrategy(PrivateFedAvg):
             config = replace(config, clients=tuple(round_.weights), bound=math.fsum(limits))
         self._state = from_record(arrays)
         broadcast = to_record(self.model.broadcast(query, self._state))
-        self._collector = Collector(round_, config, broadcast, self.nodes)
+        self._collector = Collector(round_, config, broadcast, self.nodes, self.sums)
 
     def _close_round(self, collect: Callable[[], np.ndarray]) -> RoundOutput:
         collector = self._collector
         query, number = collector.plan.query, collector.config.server_round
         try:
             total = collect()
+        except StorageError:
+            raise
         except RunError as error:
             example = next((f" (client {c}: {why})" for c, why in collector.faults.items()), "")
             message = f"round {number} ({query.name}) released nothing: {error}{example}"

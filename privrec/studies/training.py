@@ -15,6 +15,7 @@ from privrec.privacy.plan import PrivacyPlan
 from privrec.runs.evaluation import validation_ndcg
 from privrec.runs.federation import Federation
 from privrec.server.app import Progress, Trained, coordinate, server_app
+from privrec.server.checkpoints import Store
 from privrec.strategies.planning import plan_run
 from privrec.strategies.recommender import load_strategy
 from privrec.strategies.watching import Judge
@@ -64,13 +65,17 @@ def judge_of(federation: Federation) -> Judge:
     )
 
 
-def train_on(grid: Grid, federation: Federation, progress: Progress | None = None) -> Trained:
+def train_on(
+    grid: Grid, federation: Federation, progress: Progress | None = None, store: Store | None = None
+) -> Trained:
     """Run the ServerApp over a grid of the federation's clients."""
     settings, dataset, outcome = federation.settings, federation.dataset, []
     judge = judge_of(federation)
     app = server_app(
         lambda grid, _: outcome.append(
-            coordinate(grid, settings, dataset.catalogue, dataset.rating_scale, progress, judge)
+            coordinate(
+                grid, settings, dataset.catalogue, dataset.rating_scale, progress, judge, store
+            )
         )
     )
     app(grid, server_context())

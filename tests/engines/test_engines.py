@@ -19,7 +19,7 @@ from helpers import COUNTS, federation, small_dataset
 from threadpoolctl import threadpool_info
 
 import privrec
-from privrec import InputError, RunError, Settings
+from privrec import InputError, Settings
 from privrec.core.engine_settings import EngineSettings
 from privrec.datasets import Histories
 from privrec.engines.ray_grid import RayGrid
@@ -183,15 +183,14 @@ class TestOnACluster:
         job = federation(model=COUNTS, clients=4, gpus="none", cores=1)
         with closing(RayGrid(host_of(job, None))) as grid:
             assert grid.workers == 1
-            ask = grid._workers[0].__ray_call__.remote(lambda _: threadpool_info())
+            ask = grid._pool.posts[0].actor.__ray_call__.remote(lambda _: threadpool_info())
             assert {pool["num_threads"] for pool in ray.get(ask)} == {1}
 
-    def test_a_dead_worker_is_an_error_and_not_a_hang(self):
-        job = federation(model=COUNTS, clients=1, gpus="none")
+    def test_a_dead_worker_is_replaced_on_a_gpu(self):
+        job = federation(model=COUNTS, clients=2, gpus="0,1")
         with closing(RayGrid(host_of(job, None))) as grid:
-            grid.close()
-            with pytest.raises(RunError, match="its Ray worker gave no reply"):
-                train_on(grid, job)
+            ray.kill(grid._pool.post_of[1].actor)
+            assert train_on(grid, job).history[0].devices == {0: ("cpu", "0"), 1: ("cpu", "1")}
 
 
 @needs_cuda

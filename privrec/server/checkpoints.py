@@ -1,0 +1,63 @@
+"""What the server keeps, so that a stopped run can go on. All of it is public or noised."""
+
+from collections.abc import Callable
+from dataclasses import astuple
+from typing import Any, Protocol
+
+from privrec.core.errors import InputError
+from privrec.privacy.queries import Tensors
+from privrec.strategies.recommender import RecommenderStrategy, RoundRecord
+from privrec.strategies.unmasked import UnmaskedSums
+
+Checkpoint = dict[str, Any]
+_WATCHED = ("curve", "rate_factor", "best_round", "best_state", "stale_rounds")
+
+
+class Store(Protocol):
+    """Where a run's checkpoints go."""
+
+    #: The checkpoint to go on from.
+    earlier: Checkpoint | None
+    sums: UnmaskedSums
+
+    def offer(self, checkpoint: Callable[[], Checkpoint], *, is_needed: bool) -> None:
+        """Called between rounds. One that is not needed may be passed over, to save time."""
+
+
+def checkpoint_of(strategy: RecommenderStrategy, done: int, state: Tensors) -> Checkpoint:
+    watch, is_chosen = strategy.watch, strategy.settings.private_items
+    return {
+        "done": done,
+        "state": state,
+        "item_ids": strategy.model.context.catalogue.item_ids if is_chosen else None,
+        "schedule": _schedule(strategy),
+        "history": [astuple(record) for record in strategy.history],
+        "watch": {name: getattr(watch, name) for name in _WATCHED if watch},
+        "strategy": {name: getattr(strategy, name) for name in _checkpointed(strategy)},
+    }
+
+
+def restore(strategy: RecommenderStrategy, checkpoint: Checkpoint) -> Tensors:
+    """Put a prepared strategy back where it was. Returns the model's state."""
+    if checkpoint["schedule"] != _schedule(strategy):
+        raise InputError(
+            "--resume: the model or the sampler now plans other rounds than when the run began. "
+            "Go back to that code, or start again with --overwrite"
+        )
+    strategy.rounds_done = checkpoint["done"]
+    strategy.history = [RoundRecord(*fields) for fields in checkpoint["history"]]
+    for owner, values in (
+        (strategy.watch, checkpoint["watch"]),
+        (strategy, checkpoint["strategy"]),
+    ):
+        for name, value in values.items():
+            setattr(owner, name, value)
+    return checkpoint["state"]
+
+
+def _checkpointed(strategy: RecommenderStrategy) -> list[str]:
+    return [name for kind in type(strategy).__mro__ for name in vars(kind).get("checkpointed", ())]
+
+
+def _schedule(strategy: RecommenderStrategy) -> list[tuple[str, int, int]]:
+    return [(r.query.name, int(r.query.size), len(r.weights)) for r in strategy.plan.rounds]

@@ -1,0 +1,52 @@
+"""SIGKILL at moments all through a run, in the middle of writes too, and then `--resume`."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from helpers import COUNTS
+from runs_on_disk import ROOT, assert_same_run, charges, environment
+
+import privrec
+
+#: A number above that of a run's moments tries every one.
+KILLS = int(os.environ.get("PRIVREC_TEST_KILLS", "5"))
+STEPS = {"model": COUNTS, "rounds": 3, "options": {"step": True}, "server_momentum": 0.5}
+JOBS = {
+    "secure": {"settings": {"model": "subspace", "rounds": 2}},
+    "secure, never checkpointed": {"settings": STEPS, "checkpoints": False},
+    "secure, unseeded": {"settings": {**STEPS, "seed": None}},
+    "client, items chosen": {
+        "settings": {**STEPS, "privacy": "client", "private_items": 0.3, "epsilon": 30}
+    },
+    "ldp, unseeded": {"settings": {**STEPS, "privacy": "ldp", "seed": None}},
+    "none, overwriting": {"settings": {**STEPS, "privacy": "none"}, "overwrite": True},
+}
+
+
+def listing(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_killed_run_resumes_to_the_same_model_and_the_same_charges(tmp_path, name):
+    settings = {"clients": 3, "seed": 1, **JOBS[name]["settings"]}
+    job = json.dumps({**JOBS[name], "settings": settings, "kills": KILLS})
+    command = [sys.executable, ROOT / "tests" / "support" / "killing.py", tmp_path, job]
+    subprocess.run(command, check=True, env=environment(), timeout=60 * KILLS)
+    whole, killed = tmp_path / "whole", sorted(tmp_path.glob("killed-*/"))
+    assert len(killed) >= min(KILLS, 20)
+    planned = Counter(line.split()[0] for line in (tmp_path / "whole.replies").open())
+    for folder in killed:
+        if settings["seed"] is not None:
+            assert_same_run(folder, whole)
+        assert charges(folder) == charges(whole)
+        assert privrec.load_run(folder).privacy == privrec.load_run(whole).privacy
+        assert listing(folder) == listing(whole)
+        # Whatever was sent twice was the same bytes, so these charges paid for all of it.
+        sent = set(folder.with_suffix(".replies").read_text().splitlines())
+        assert Counter(line.split()[0] for line in sent) <= planned
+    assert not [name for name in listing(whole) if "secret" in name or "checkpoint" in name]
