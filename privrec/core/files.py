@@ -32,25 +32,27 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, owner_only: bool = False) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` once it is whole and on the disk."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield partial
+        if owner_only:
+            partial.chmod(0o600)
         sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    with replacing(path) as partial:
+def write_atomically(path: Path, content: bytes | str, *, owner_only: bool = False) -> None:
+    with replacing(path, owner_only=owner_only) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def write_json(path: Path, document: dict[str, Any]) -> None:
+def write_json(path: Path, document: dict[str, Any], *, owner_only: bool = False) -> None:
     text = json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False)
-    write_atomically(path, text + "\n")
+    write_atomically(path, text + "\n", owner_only=owner_only)
 
 
 def read_json(path: Path, newest_version: int) -> dict[str, Any]:

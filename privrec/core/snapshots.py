@@ -18,12 +18,12 @@ _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
 def write_snapshot(path: Path, content: object) -> None:
-    """Whole or not at all. Raises `TypeError` for a value that cannot be stored."""
+    """Owner-only, and whole or not at all. Raises `TypeError` for what cannot be stored."""
     tensors: dict[str, np.ndarray] = {}
     layout = {"format_version": SNAPSHOT_FORMAT, "content": _take_apart(content, tensors)}
     tensors[_LAYOUT] = np.frombuffer(json.dumps(layout).encode(), np.uint8)
     tensors[_CHECKSUM] = np.array([_checksum(tensors)], np.uint32)
-    with writing(path), replacing(path) as partial:
+    with writing(path), replacing(path, owner_only=True) as partial:
         try:
             safetensors.numpy.save_file(tensors, partial)
         except SafetensorError as error:

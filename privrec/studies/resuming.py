@@ -85,7 +85,7 @@ class Checkpoints:
         with writing(folder / PRIVATE):
             if not (folder / PRIVATE / INPUTS).exists():
                 document = {"format_version": INPUTS_FORMAT, **inputs_of(federation)}
-                write_json(folder / PRIVATE / INPUTS, document)
+                write_json(folder / PRIVATE / INPUTS, document, owner_only=True)
             self._path.parent.mkdir(mode=0o700, exist_ok=True)
             sync(folder / PRIVATE)
             sync(folder)
