@@ -1,17 +1,21 @@
-"""The two apps that `flwr run .` loads. Settings come from the run config."""
+"""The two apps that `flwr run .` loads, in Flower's simulation or on real SuperNodes."""
 
 import json
+import sys
 import time
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
+from flwr.superlink.grid import InMemoryGrid
 
 from privrec.client.app import client_app
 from privrec.client.client import Client
 from privrec.client.devices import Placement
+from privrec.client.owner_app import answer_as_owner
 from privrec.core.errors import InputError
 from privrec.core.settings import Settings, merge_values, parse_assignments
 from privrec.engines.ray_session import keep_ray_local, worker_placement
@@ -20,6 +24,8 @@ from privrec.runs.federation import federate
 from privrec.runs.folder import LEDGER
 from privrec.server.app import coordinate, server_app
 from privrec.strategies.nodes import find_nodes
+from privrec.studies.deployment import deploy
+from privrec.studies.deployment_result import summarise_deployed
 from privrec.studies.single import finish_run
 from privrec.studies.summary import summarise
 from privrec.studies.training import check_plan, host_of, judge_of
@@ -39,10 +45,22 @@ def _read_config(context: Context, nodes: int | None) -> tuple[Settings, Path, b
             f"clients={values['clients']}, but there are {nodes} SuperNodes: leave it out, and "
             'use --federation-config "num-supernodes=N"'
         )
-    return Settings(**{**values, "clients": nodes}), folder, overwrite
+    return Settings(**{**values, **({"clients": nodes} if nodes else {})}), folder, overwrite
 
 
 def _serve(grid: Grid, context: Context) -> None:
+    if isinstance(grid, InMemoryGrid):
+        _simulate(grid, context)
+    else:
+        finished = deploy(grid, *_read_config(context, None), _show_progress)
+        print("\n".join(summarise_deployed(finished)), flush=True)
+
+
+def _show_progress(done: int, planned: int) -> None:
+    print(f"round {done} of {planned}", flush=True)
+
+
+def _simulate(grid: Grid, context: Context) -> None:
     started = time.perf_counter()
     # Flower registers nodes after the ServerApp starts. Any node knows how many there will be.
     nodes = len(find_nodes(grid, 1, _read_config(context, None)[0].timeout))
@@ -51,12 +69,7 @@ def _serve(grid: Grid, context: Context) -> None:
     check_plan(federation)
     public = (federation.settings, federation.dataset.catalogue, federation.dataset.rating_scale)
     with claimed(folder, overwrite):
-        trained = coordinate(
-            grid,
-            *public,
-            lambda done, planned: print(f"round {done} of {planned}", flush=True),
-            judge_of(federation),
-        )
+        trained = coordinate(grid, *public, _show_progress, judge_of(federation))
         finished = finish_run(folder, federation, trained, started)
     print("\n".join(summarise(finished)), flush=True)
 
@@ -74,5 +87,22 @@ def _locate(context: Context) -> tuple[Client, Placement]:
     return clients[int(context.node_config["partition-id"])], worker_placement()
 
 
+def _is_simulated(context: Context) -> bool:
+    """A simulated node obeys the run config, so nothing that a server sends may decide this.
+
+    Flower's tutorials give real SuperNodes these two keys as well, but those run outside Ray.
+    """
+    has_no_owner = set(context.node_config) == {"partition-id", "num-partitions"}
+    return has_no_owner and "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+class _NodeApp(ClientApp):
+    def __call__(self, message: Message, context: Context) -> Message:
+        if _is_simulated(context):
+            return _simulated_node(message, context)
+        return answer_as_owner(message, context)
+
+
+_simulated_node = client_app(_locate)
 server = server_app(_serve)
-client = client_app(_locate)
+client = _NodeApp()
