@@ -10,10 +10,7 @@ from privrec.client.owner_messages import Proposal
 from privrec.core.data_settings import ReadSettings
 from privrec.core.errors import PrivrecError
 from privrec.core.settings import LARGEST_EPSILON
-from privrec.privacy.ledger import Ledger
 from privrec.privacy.queries import Unit
-
-_LEDGER_FILE = "ledger.jsonl"
 
 
 class RefusedError(PrivrecError):
@@ -72,9 +69,6 @@ class Owner(ReadSettings):
             if getattr(self, name):
                 raise ValueError(f"{self.spell(name)} does not apply to a node: leave it out")
         return self
-
-    def open_ledger(self) -> Ledger:
-        return Ledger(self.ledger / _LEDGER_FILE, self.epsilon, self.delta, self.unit)
 
     def check(self, proposal: Proposal) -> None:
         """Raise `RefusedError` unless the proposal is within these terms. It reads no file."""

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from dataclasses import dataclass, field
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 
@@ -12,8 +13,9 @@ from privrec.client.host import Host, Shard
 from privrec.client.owner import Owner, RefusedError
 from privrec.client.owner_data import OwnData
 from privrec.client.owner_messages import EVALUATE, TERMS_REFUSED, Offer, Proposal
-from privrec.core.errors import InputError
+from privrec.core.errors import PrivrecError, RunError
 from privrec.core.messages import (
+    BUDGET_REFUSED,
     CLIENT_FAILED,
     PROFILE,
     TRAIN,
@@ -26,10 +28,13 @@ from privrec.core.settings import Settings
 from privrec.datasets.public_catalogue import catalogue_digest, read_catalogue
 from privrec.privacy.account import Account
 from privrec.privacy.accounting import merge
+from privrec.privacy.ledger import Ledger
 from privrec.privacy.plan import Allowance
 
 logger = logging.getLogger(__name__)
 _JOB = "job"
+_LEDGER_FILE = "ledger.jsonl"
+_FAILED = "it failed; its own log has the details"
 
 
 def answer_as_owner(message: Message, context: Context) -> Message:
@@ -41,17 +46,20 @@ def answer_as_owner(message: Message, context: Context) -> Message:
         return Message(Error(TERMS_REFUSED, f"it refused: {refusal}"), reply_to=message)
     except Exception as error:
         # The text may quote a path or a rating, and even the type may depend on one.
-        logger.error("this node failed: %s", error, exc_info=not isinstance(error, InputError))
-        reason = "it failed; its own log has the details"
-        return Message(Error(CLIENT_FAILED, reason), reply_to=message)
+        logger.error("this node failed: %s", error, exc_info=not isinstance(error, PrivrecError))
+        return Message(Error(CLIENT_FAILED, _FAILED), reply_to=message)
 
 
-class OwnersClient(Client):
-    """Works on the run's part of the budget, and charges the owner's one ledger."""
+@dataclass
+class _OwnersHost(Host):
+    """Its shard has the run's part of the budget. Under any number, it has the owner's ledger."""
 
-    def __init__(self, owner: Owner, index: int, host: Host) -> None:
-        super().__init__(index, host)
-        self.ledger = owner.open_ledger()
+    owner: Owner = field(kw_only=True)
+
+    def open_ledger(self, client: int) -> Ledger:
+        owner = self.owner
+        path = owner.ledger / _LEDGER_FILE
+        return Ledger(path, owner.epsilon, owner.delta, owner.unit, run_id=self.run_id)
 
 
 def _answer(message: Message, context: Context) -> Message:
@@ -70,8 +78,8 @@ def _answer(message: Message, context: Context) -> Message:
     data = OwnData.read(owner, catalogue)
     shards = {proposal.number: Shard(data.train, proposal.epsilon or owner.epsilon)}
     run_id = _replay_scope(proposal, context)
-    host = Host(settings, catalogue, owner.scale_bounds, shards, None, run_id=run_id)
-    client = OwnersClient(owner, proposal.number, host)
+    host = _OwnersHost(settings, catalogue, owner.scale_bounds, shards, None, run_id, owner=owner)
+    client = Client(proposal.number, host)
     if kind == PROFILE:
         return Message(RecordDict({**_offer(owner, client).to_content()}), reply_to=message)
     if kind == EVALUATE:
@@ -81,7 +89,10 @@ def _answer(message: Message, context: Context) -> Message:
         return Message(RecordDict({"metrics": metrics}), reply_to=message)
     _forget_other_jobs(proposal, context)
     placement = Placement() if owner.gpu is None else Placement(str(owner.gpu), owner.gpu)
-    return client_app(lambda _: (client, placement))(message, context)
+    reply = client_app(lambda _: (client, placement))(message, context)
+    if reply.has_error() and reply.error.code != BUDGET_REFUSED:
+        raise RunError(reply.error.reason)
+    return reply
 
 
 def _settings(owner: Owner, proposal: Proposal) -> Settings:
@@ -125,7 +136,16 @@ def _offer(owner: Owner, client: Client) -> Offer:
         name=owner.name,
         users=client.profile.users,
         records=client.profile.records,
-        account=Account(owner.epsilon, owner.delta, tuple(merge(client.ledger.events()))),
+        account=_account(client.ledger),
         relies_on=owner.relies_on,
         evaluates=owner.evaluation,
     )
+
+
+def _account(ledger: Ledger) -> Account:
+    """The budget that a ledger was begun with binds too, so the stricter values are offered."""
+    spent = tuple(merge(ledger.events()))
+    if not spent:
+        return Account(ledger.epsilon, ledger.delta)
+    first = ledger.pages().charges[0]
+    return Account(min(ledger.epsilon, first["epsilon"]), min(ledger.delta, first["delta"]), spent)

@@ -8,7 +8,8 @@ from flwr.app import Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from privrec.client.owner_messages import Proposal
-from privrec.core.messages import PROFILE
+from privrec.core.errors import RunError
+from privrec.core.messages import PROFILE, RoundConfig
 from privrec.engines.base import FIRST_NODE_ID, DirectGrid
 from privrec.privacy.plan import ClientProfile
 
@@ -65,6 +66,7 @@ class OwnersGrid(DirectGrid):
     def __init__(self, post: Post, seats: Sequence[Seat]) -> None:
         super().__init__(len(seats))
         self._post, self._seats = post, seats
+        self._paid: set[tuple[int, str]] = set()
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
@@ -75,6 +77,8 @@ class OwnersGrid(DirectGrid):
         list(self._post.collect())  # late replies, whose rounds are over
         present = self._post.online() - self._post.owing
         sent = [request for request in requests if self._seat(request).node_id in present]
+        for request in sent:
+            self._check_paid_once(request)
         self._post.send([self._addressed(request) for request in sent])
         replies = self._wait({self._seat(request).node_id for request in sent}, timeout)
         answers = []
@@ -85,8 +89,16 @@ class OwnersGrid(DirectGrid):
             else:
                 why = "no reply in time" if node_id in present else "it has stopped answering"
                 body = Error(_NODE_UNAVAILABLE, why)
-            answers.append(Message(body, reply_to=request))  # type: ignore[call-overload]
+            answers.append(Message(body, reply_to=request))
         return answers
+
+    def _check_paid_once(self, request: Message) -> None:
+        """A node charges a repeat again, and the statement counts each release once."""
+        if "terms" in request.content:
+            query = RoundConfig.from_record(request.content["config"]).query
+            if (release := (request.metadata.dst_node_id, query)) in self._paid:
+                raise RunError(f"the strategy asked a node twice for the release {query!r}")
+            self._paid.add(release)
 
     def _wait(self, node_ids: set[int], timeout: float | None) -> dict[int, Message]:
         started, replies = time.monotonic(), dict[int, Message]()

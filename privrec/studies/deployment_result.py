@@ -40,10 +40,10 @@ def deployed_result(
     federation, judged = _without_ratings(settings, members, trained), list(figures.values())
     metrics: dict[str, float | None] = {}
     for name in dict.fromkeys(name for _, means in judged for name in means):
-        values, users = zip(
+        values, weights = zip(
             *((means[name], n) for n, means in judged if name in means), strict=True
         )
-        metrics[name] = fmean(values, users)
+        metrics[name] = fmean(values, weights)
     nobody, evaluated = np.empty(0, int), sum(users for users, _ in judged)
     evaluation = Evaluation(Lists(nobody, nobody), metrics, evaluated, {}, None, notes)
     result = build_result(federation, trained, trained.plan.events(), evaluation, seconds)
@@ -89,7 +89,7 @@ def _add_owners_terms(statement: dict[str, Any], plan: PrivacyPlan, members: lis
         statement["epsilon_against_lying_server"] = _epsilon_of_own_noise(plan)
     if any(member.offer.account.spent for member in members):
         statement["warnings"].append(
-            "Earlier runs used the same data. `all_runs` gives each node's ε over them and this one."
+            "Earlier runs used the same data. `all_runs` gives each node's ε over all of them."
         )
     if names := ", ".join(member.name for member in members if member.offer.evaluates):
         statement["outside_the_guarantee"].append(f"the accuracy figures from the nodes {names}")

@@ -1,0 +1,221 @@
+"""Whole runs with three owners, whose nodes keep nothing in memory between messages."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command_line import privrec_command
+from flwr.app import Error, Message
+from helpers import clipped_counts, outside_epsilon, small_dataset
+from owners import NAMES, FakeLink, charges, write_owners
+
+import privrec
+from privrec import InputError, RunError, Settings
+from privrec.privacy.account import Account
+from privrec.privacy.accounting import Event
+from privrec.privacy.gaussian import gaussian_multiplier
+from privrec.studies.deployment import deploy
+from privrec.studies.deployment_result import summarise_deployed
+
+COUNTS = "plug_ins:Counts"
+
+
+class Owners:
+    def __init__(self, folder, **terms):
+        self.folder, self.runs = folder, 0
+        self.items, self.configs = write_owners(folder, **terms)
+
+    def run(self, link=None, **settings):
+        self.link, self.runs = link or FakeLink(self.configs), self.runs + 1
+        settings = Settings(**{"items": self.items, "model": "popularity", **settings})
+        return deploy(self.link, settings, self.folder / f"run-{self.runs}", False)
+
+    def spent(self):
+        return [outside_epsilon(charges(config), 1e-5) for config in self.configs]
+
+
+def epsilons(run):
+    return [node["epsilon"] for node in run.privacy["clients"]]
+
+
+def test_the_default_model_gives_a_release_and_a_statement_that_the_ledgers_bear_out(tmp_path):
+    owners = Owners(tmp_path)
+    run = owners.run(model="subspace", epsilon=2)
+    assert owners.spent() == pytest.approx([2] * 3, abs=2e-3)
+    assert outside_epsilon(run.privacy["events"], 1e-5) == pytest.approx(2, abs=2e-3)
+    assert (run.privacy["warnings"], run.privacy["for_release"], run.metrics) == ([], True, {})
+    assert [node["name"] for node in run.privacy["clients"]] == list(NAMES)
+    alone = [
+        {**e, "noise_multiplier": e["noise_multiplier"] / 3**0.5} for e in run.privacy["events"]
+    ]
+    assert run.privacy["epsilon_against_lying_server"] == pytest.approx(
+        outside_epsilon(alone, 1e-5), abs=5e-3
+    )
+    assert "evaluate" not in {
+        request.metadata.message_type for _, request, _ in owners.link.exchanges
+    }
+    assert privrec.load_run(run.folder).release.privacy == run.privacy
+    assert "not known" in "".join(summarise_deployed(run))
+    item = run.release.catalogue.item_ids[0]
+    assert len(privrec_command("recommend", run.folder, "--liked", item).out.splitlines()) == 10
+    assert privrec_command("recommend", run.folder, "--user", "1").code == 2
+    assert privrec_command("attack", run.folder).code == 2
+
+
+def test_the_sum_is_that_of_the_owners_files(tmp_path):
+    run = Owners(tmp_path, epsilon=1e6, **{"plug-ins": COUNTS}).run(model=COUNTS, epsilon=1e6)
+    data = small_dataset()
+    [released] = run.release.state.values()
+    order = [run.release.item_positions[item] for item in data.catalogue.item_ids]
+    assert released[order] == pytest.approx(clipped_counts(data.histories()), abs=0.01)
+
+
+def test_runs_share_one_budget_until_it_is_spent(tmp_path):
+    owners = Owners(tmp_path)
+    owners.configs[2]["epsilon"] = 5
+    assert epsilons(owners.run(privacy="client", epsilon=3)) == pytest.approx([3] * 3)
+    second = owners.run(privacy="client", epsilon=3)
+    assert epsilons(second)[0] < 2.5
+    assert epsilons(second)[2] == pytest.approx(3)
+    totals = [node["all_runs"]["epsilon"] for node in second.privacy["clients"]]
+    assert totals == pytest.approx(owners.spent(), abs=2e-3)
+    assert totals[:2] == pytest.approx([4, 4])
+    assert "Earlier runs" in second.privacy["warnings"][0]
+    with pytest.raises(RunError, match=r"needs 3 nodes, and 1 .* ε = 4 is spent"):
+        owners.run(clients=3)
+    owners.configs[0]["epsilon"] = 100  # the ledger remembers the first budget
+    last = owners.run()
+    assert [node["name"] for node in last.privacy["clients"]] == ["west"]
+    assert owners.spent() == pytest.approx([4, 4, 5], abs=2e-3)
+
+
+def test_an_owners_own_delta_binds(tmp_path):
+    owners = Owners(tmp_path, delta=1e-8)
+    run = owners.run(epsilon=4)
+    assert run.privacy["epsilon"] < 3.3
+    assert outside_epsilon(charges(owners.configs[0]), 1e-8) == pytest.approx(4, abs=5e-3)
+
+
+@pytest.mark.parametrize(("used", "delta"), [(0.1, 1e-5), (3.9, 1e-5), (2, 1e-3), (2, 1e-6)])
+def test_what_is_left_is_the_most_that_fits(used, delta):
+    account = Account(4, 1e-5, (Event("gaussian", gaussian_multiplier(used, 1e-5)),))
+    left = account.left(delta)
+    assert account.can_pay([Event("gaussian", gaussian_multiplier(left * (1 - 1e-9), delta))])
+    assert not account.can_pay([Event("gaussian", gaussian_multiplier(left * 1.0001, delta))])
+
+
+def test_the_strictest_owner_sets_the_reliance(tmp_path):
+    owners = Owners(tmp_path)
+    owners.configs[1]["relies-on"] = 0
+    privacy = owners.run(dropouts=1).privacy
+    assert (privacy["dropouts"], privacy["colluders"]) == (1, 1)
+    assert privacy["epsilon_against_lying_server"] == privacy["epsilon"]
+
+
+def test_a_silent_node_is_waited_for_once_and_may_come_back(tmp_path):
+    owners, seen = Owners(tmp_path), []
+
+    def holds(name, message):
+        if message.metadata.message_type != "train.secure":
+            return False
+        seen.append(message.content["config"]["server-round"])
+        return name == "west" and message.content["secure"]["stage"] == "input" and max(seen) < 2
+
+    link = FakeLink(owners.configs, holds)
+    run = owners.run(link, model="mf", rounds=3, dropouts=1, timeout=0.3)
+    left_out = [each["left_out"] for each in run.result["rounds"]]
+    assert left_out[:3] == [{"2": "no reply in time"}, {"2": "it has stopped answering"}, {}]
+    assert max(owners.spent()) == pytest.approx(run.privacy["epsilon"], abs=2e-3)
+
+
+def test_a_dead_node_that_is_still_listed_delays_no_start(tmp_path):
+    owners = Owners(tmp_path)
+    link = FakeLink(owners.configs, lambda name, _: name == "north")
+    assert [c["name"] for c in owners.run(link, clients=2).result["clients"]] == ["south", "west"]
+    with pytest.raises(RunError, match="did not answer in time"):
+        owners.run(link, clients=3, timeout=0.1)
+
+
+def test_a_malformed_offer_leaves_its_node_out(tmp_path):
+    class Garbling(FakeLink):
+        def pull_messages(self, message_ids):
+            replies = super().pull_messages(message_ids)
+            if "offer" in replies[0].content:
+                record = replies[0].content["offer"]
+                record["json"] = record["json"].replace('"epsilon":4.0', '"epsilon":-4.0')
+                replies[1] = Message(Error(0, "\x1b[2J"), reply_to=self.exchanges[1][1])
+            return replies
+
+    owners = Owners(tmp_path)
+    run = owners.run(Garbling(owners.configs))
+    assert len(run.result["clients"]) == 1
+    assert "malformed" in run.result["notes"][0]
+    assert "\x1b" not in run.result["notes"][1]
+
+
+def test_only_willing_nodes_evaluate_and_on_items_that_they_held_back(tmp_path):
+    owners = Owners(tmp_path, epsilon=1e6, **{"plug-ins": COUNTS})
+    owners.configs[0] |= {"evaluation": True, "test-data": str(tmp_path / "test.csv")}
+    # Each user of north's is judged on one item: the first of theirs that the file lists.
+    header, *rows = Path(owners.configs[0]["data"]).read_text().splitlines()
+    held = {row.split(",")[0]: row for row in reversed(rows)}
+    kept = [row for row in rows if row not in held.values()]
+    Path(owners.configs[0]["data"]).write_text("\n".join([header, *kept]))
+    (tmp_path / "test.csv").write_text("\n".join([header, *held.values()]))
+    run = owners.run(epsilon=1e6)
+    hits = []
+    for user, row in held.items():
+        liked = [each.split(",")[1] for each in kept if each.split(",")[0] == user]
+        hits.append(row.split(",")[1] in [r.item_id for r in run.release.recommend(liked)])
+    assert 0 < run.metrics["hr@10"] == pytest.approx(np.mean(hits))
+    assert ["metrics" in node for node in run.result["clients"]] == [True, False, False]
+    assert "the accuracy figures from the nodes north" in run.privacy["outside_the_guarantee"]
+    assert "hr@10" not in json.dumps(run.release.privacy)
+
+
+def test_ldp_flips_once_in_a_run_of_many_processes_and_again_in_the_next(tmp_path):
+    owners = Owners(tmp_path, unit="interaction", mechanisms="ldp,client")
+    first = owners.run(privacy="ldp", model="subspace", epsilon=3)
+    assert len(first.result["rounds"]) > 1
+    assert [charge["epsilon"] for charge in charges(owners.configs[0])] == pytest.approx([3])
+    with pytest.raises(RunError, match="cannot hold both"):
+        owners.run(privacy="client", unit="interaction")
+    second = owners.run(privacy="ldp", epsilon=3)
+    assert (second.privacy["epsilon"], second.privacy["delta"]) == (pytest.approx(1), 0)
+    assert second.privacy["clients"][0]["all_runs"]["epsilon"] == pytest.approx(4)
+
+
+def test_dp_sgd_keeps_user_rows_between_rounds_and_fits_what_is_left(tmp_path):
+    owners = Owners(tmp_path, unit="interaction", mechanisms="dp-sgd,secure")
+    del owners.configs[1:]
+    owners.run(unit="interaction", epsilon=3)
+    run = owners.run(privacy="dp-sgd", model="bpr", rounds=2, dim=2, epochs=1, batch_size=300)
+    [node] = run.privacy["clients"]
+    assert 3.9 < node["all_runs"]["epsilon"] <= 4
+    [event] = run.privacy["events"]
+    assert event["sample_rate"] < 1
+    assert sum(charge["count"] for charge in charges(owners.configs[0])[1:]) == event["count"]
+    assert [each["clients"] for each in run.result["rounds"]] == [1, 1]
+    assert all("kept" in context.state for context in owners.link.contexts.values())
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"data": "r.csv"},
+        {"budgets": "1,2"},
+        {"private_items": 0.2},
+        {"min_count": 5},
+        {"curve": True},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_settings_of_a_simulation_are_refused(tmp_path, setting):
+    with pytest.raises(InputError, match=f"`{next(iter(setting)).replace('_', '-')}` does not"):
+        Owners(tmp_path).run(**setting)
+
+
+def test_the_server_needs_a_catalogue(tmp_path):
+    with pytest.raises(InputError, match="public catalogue"):
+        Owners(tmp_path).run(items=None)

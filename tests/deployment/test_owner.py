@@ -1,0 +1,155 @@
+"""One node against a server that asks for more than its owner allows."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flwr.app import ConfigRecord, Message, RecordDict
+from helpers import COUNTS
+from owners import USERS_EACH, FakeLink, charges, write_owners
+
+from privrec import InputError, Settings
+from privrec.client.owner import Owner
+from privrec.client.owner_messages import TERMS_REFUSED, Offer
+from privrec.core.messages import BUDGET_REFUSED, RoundConfig, from_record, to_record
+from privrec.datasets.public_catalogue import catalogue_digest, read_catalogue
+from privrec.privacy.gaussian import gaussian_multiplier
+
+#: The noise at which one release of sensitivity 1 spends the owner's ε = 4.
+LEAST_NOISE = gaussian_multiplier(4, 1e-5)
+
+
+class Node:
+    def __init__(self, folder):
+        items, [self.config, *_] = write_owners(folder, **{"plug-ins": COUNTS, "relies-on": 1})
+        self.digest = catalogue_digest(read_catalogue(Settings(items=items)))
+
+    def request(self, kind, noise=10.0, clients=(), **proposed):
+        proposal = {
+            **{"model": COUNTS, "options": {}, "privacy": "client", "unit": "user", "masks": True},
+            **{"catalogue_digest": self.digest, "rating_scale": None, "top_k": 10, **proposed},
+        }
+        config = RoundConfig(1, "counts-0", 240, 1.0, clients=clients, bound=1e6)
+        content = {
+            "proposal": ConfigRecord({"json": json.dumps(proposal)}),
+            "config": config.to_record(),
+            "arrays": to_record({}),
+            "secure": ConfigRecord({"stage": "keys"}),
+            **({"terms": ConfigRecord({"scale": noise, "weight": 1.0})} if noise else {}),
+        }
+        return Message(RecordDict(content), 900, kind)
+
+    def ask(self, kind, run_config=None, **request):
+        link = FakeLink([self.config], run_config=run_config)
+        return link.send_and_receive([self.request(kind, **request)])[0]
+
+    def update(self, **request):
+        return from_record(self.ask("train", **request).content["arrays"])["update"]
+
+
+@pytest.fixture
+def node(tmp_path):
+    return Node(tmp_path)
+
+
+SECURE = {"privacy": "secure", "dropouts": 0, "colluders": 0}
+NESTED = {"first": "hybrid", "first_options": {"second": "never_imported:Model"}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked", "reason"),
+    [
+        ("train", {"privacy": "none"}, "not none"),
+        ("query.profile", {"privacy": "dp-sgd"}, "not dp-sgd"),
+        ("train", {"privacy": "secure", "masks": False}, "without masks"),
+        ("train", {**SECURE, "clients": (0, 1)}, "no train request"),
+        ("train", {"unit": "interaction"}, "unit user"),
+        ("train", {"epsilon": 5}, "whole budget"),
+        ("train.secure", {**SECURE, "clients": (0, 1, 2)}, "noise of 2 other"),
+        ("train.secure", {"privacy": "secure", "clients": tuple(range(100))}, "noise of 89 other"),
+        ("train.secure", {**SECURE, "dropouts": -5, "clients": (0, 1)}, "no valid proposal"),
+        ("train", {"model": "never_imported:Model"}, "plug-in"),
+        ("train", {"model": "hybrid", "options": NESTED}, "plug-in"),
+        ("train", {"catalogue_digest": "other"}, "catalogue differs"),
+        ("train", {"rating_scale": [1, 5]}, "rating-scale"),
+        ("evaluate", {}, "no evaluation"),
+        ("query.items", {}, "no query.items"),
+    ],
+)
+def test_a_request_outside_the_terms_is_refused_and_costs_nothing(node, kind, asked, reason):
+    error = node.ask(kind, **asked).error
+    assert (error.code, reason in error.reason) == (TERMS_REFUSED, True), error.reason
+    assert not charges(node.config)
+
+
+def test_too_little_noise_is_refused(node):
+    assert node.ask("train", noise=0.999 * LEAST_NOISE).error.code == BUDGET_REFUSED
+    assert node.ask("train", noise=None).has_error()
+    assert not charges(node.config)
+    assert node.ask("train", noise=1.001 * LEAST_NOISE).has_content()
+
+
+def test_no_seed_number_or_run_repeats_noise_or_renews_the_budget(node):
+    weaker = {"seed": 0, "public_seed": 0, "data": "synthetic", "ledger": "/tmp/x", "delta": 0.5}
+    asked = {"noise": 2.001 * LEAST_NOISE, "run_config": {**weaker, "epsilon": 100}, **weaker}
+    updates = [node.update(number=number, **asked) for number in (0, 0, 1, 7)]
+    for other in updates[1:]:
+        assert np.std(other - updates[0]) > LEAST_NOISE
+    assert node.ask("train", number=8, **asked).error.code == BUDGET_REFUSED
+    assert len(charges(node.config)) == 4
+
+
+def test_the_offer_and_the_update_show_nothing_of_items_outside_the_catalogue(node):
+    node.config["epsilon"] = 1e6
+    path, replies = Path(node.config["data"]), []
+    listed = path.read_text()
+    for unlisted in "new,secret-1,5\n", "new,secret-2,1\nnew,secret-3,2\n1,secret-3,4\n":
+        path.write_text(listed + unlisted)
+        replies.append(node.ask("query.profile").content)
+    assert dict(replies[0]["offer"]) == dict(replies[1]["offer"])
+    offer = Offer.from_content(replies[0])
+    assert (offer.users, offer.records, list(replies[0])) == (USERS_EACH + 1, 0, ["offer"])
+    with_unlisted = node.update(noise=0.002)
+    path.write_text(listed)
+    assert with_unlisted == pytest.approx(node.update(noise=0.002), abs=0.03)
+
+
+@pytest.mark.parametrize("fault", ["row", "file", "ledger", "model"])
+def test_a_failure_tells_the_server_nothing_and_the_owner_its_cause(node, fault, tmp_path, caplog):
+    path, asked = Path(node.config["data"]), {}
+    if fault == "row":
+        path.write_text(path.read_text() + "1,2,secret\n")
+    elif fault == "file":
+        node.config["data"] = str(tmp_path / "secret.csv")
+    elif fault == "ledger":
+        node.config["ledger"] = str(path / "secret")
+    else:
+        asked["options"] = {"secret": 1}
+    assert node.ask("train", **asked).error.reason == "it failed; its own log has the details"
+    assert "secret" in caplog.text
+
+
+def test_a_real_node_with_a_simulations_config_obeys_no_run_config(node, tmp_path, caplog):
+    from privrec.studies import flower_app
+
+    flower_app._guard.close()  # other tests in this process expect Ray as it comes
+    run_config = {"data": node.config["data"], "privacy": "none", "out": str(tmp_path / "out")}
+    link = FakeLink([{"partition-id": 0, "num-partitions": 2}], run_config=run_config)
+    assert flower_app.client(node.request("query.profile"), link.contexts[900]).has_error()
+    assert "the node config needs `data`" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "complaint"),
+    [
+        ("ledger", "here", "absolute path"),
+        ("mechanisms", "secure,none", "`mechanisms` is 'none'"),
+        ("relies-on", -1, "`relies-on`"),
+        ("seed", 0, "no setting 'seed'"),
+        ("min-count", 5, "does not apply"),
+    ],
+)
+def test_mistakes_in_the_node_config_are_named(node, key, value, complaint):
+    with pytest.raises(InputError, match=complaint):
+        Owner.of({**node.config, key: value})
