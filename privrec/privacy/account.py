@@ -17,6 +17,10 @@ class Account:
     delta: float
     spent: tuple[Event, ...] = ()
 
+    def __post_init__(self) -> None:
+        if not (0 < self.epsilon < math.inf and 0 < self.delta < 1):
+            raise ValueError(f"not a valid budget: ε = {self.epsilon}, δ = {self.delta}")
+
     def composes_with(self, pure: bool) -> bool:
         """Whether releases of pure ε, or else Gaussian ones, can be added to those so far."""
         return not self.spent or is_pure(self.spent) == pure
