@@ -13,10 +13,23 @@ from privrec.core.messages import PROFILE, RoundConfig
 from privrec.engines.base import FIRST_NODE_ID, DirectGrid
 from privrec.privacy.plan import ClientProfile
 
-#: Flower's own loop sleeps 3 s, which a secure round would pay four times.
-POLL_SECONDS = 0.25
 #: Flower's code for a node that is offline.
 _NODE_UNAVAILABLE = 5
+
+
+def polls(timeout: float | None) -> Iterator[None]:
+    """Yields at once, and then after each pause until the time is up.
+
+    Flower's own loop pauses 3 s, which a secure round would pay four times. Here a pause is a
+    tenth of the wait so far.
+    """
+    started = time.monotonic()
+    while True:
+        yield
+        waited = time.monotonic() - started
+        if timeout is not None and waited > timeout:
+            return
+        time.sleep(min(0.05 + waited / 10, 3))
 
 
 @dataclass(frozen=True)
@@ -101,13 +114,12 @@ class OwnersGrid(DirectGrid):
             self._paid.add(release)
 
     def _wait(self, node_ids: set[int], timeout: float | None) -> dict[int, Message]:
-        started, replies = time.monotonic(), dict[int, Message]()
-        while True:
+        replies: dict[int, Message] = {}
+        for _ in polls(timeout):
             replies |= {node: reply for node, reply in self._post.collect() if node in node_ids}
-            is_late = timeout is not None and time.monotonic() - started > timeout
-            if is_late or not node_ids & self._post.owing:
-                return replies
-            time.sleep(POLL_SECONDS)
+            if not node_ids & self._post.owing:
+                break
+        return replies
 
     def _seat(self, request: Message) -> Seat:
         return self._seats[request.metadata.dst_node_id - FIRST_NODE_ID]

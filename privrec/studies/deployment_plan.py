@@ -1,7 +1,6 @@
 """Finding the owners who accept a run, and fitting the run to what they have left."""
 
 import math
-import time
 from dataclasses import dataclass, replace
 
 from flwr.app import Message, RecordDict
@@ -17,7 +16,7 @@ from privrec.privacy.plan import Allowance, ClientProfile
 from privrec.strategies.planning import plan_run
 from privrec.strategies.recommender import load_strategy
 from privrec.strategies.sampling import clients_per_round
-from privrec.studies.deployment_grid import POLL_SECONDS, Post
+from privrec.studies.deployment_grid import Post, polls
 from privrec.studies.memory_check import check_memory
 
 #: Where a plan does not fit a ledger, the node's ε is cut by these factors in turn.
@@ -49,8 +48,8 @@ def gather(post: Post, settings: Settings, proposal: Proposal) -> tuple[list[Mem
     members: list[Member] = []
     absent: list[str] = []
     asked: set[int] = set()
-    wanted, deadline = settings.clients, time.monotonic() + settings.timeout
-    while time.monotonic() < deadline:
+    wanted = settings.clients
+    for _ in polls(settings.timeout):
         new = post.online() - asked
         asked |= new
         post.send([Message(RecordDict({**proposal.to_content()}), each, PROFILE) for each in new])
@@ -62,7 +61,6 @@ def gather(post: Post, settings: Settings, proposal: Proposal) -> tuple[list[Mem
         have_all_answered = len(asked) >= (wanted or 1) and not post.owing
         if have_all_answered or len(members) >= (wanted or math.inf):
             break
-        time.sleep(POLL_SECONDS)
     else:
         absent += [f"Node {node_id} did not answer in time." for node_id in sorted(post.owing)]
     if len(members) < (wanted or 1):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from command_line import privrec_command
 from flwr.app import Error, Message
-from helpers import clipped_counts, outside_epsilon, small_dataset
+from helpers import COUNTS, clipped_counts, outside_epsilon, small_dataset
 from owners import NAMES, FakeLink, charges, write_owners
 
 import privrec
@@ -17,8 +17,6 @@ from privrec.privacy.accounting import Event
 from privrec.privacy.gaussian import gaussian_multiplier
 from privrec.studies.deployment import deploy
 from privrec.studies.deployment_result import summarise_deployed
-
-COUNTS = "plug_ins:Counts"
 
 
 class Owners:
@@ -114,7 +112,7 @@ def test_the_strictest_owner_sets_the_reliance(tmp_path):
 
 
 def test_a_silent_node_is_waited_for_once_and_may_come_back(tmp_path):
-    owners, seen = Owners(tmp_path), []
+    owners, seen = Owners(tmp_path, **{"plug-ins": COUNTS}), []
 
     def holds(name, message):
         if message.metadata.message_type != "train.secure":
@@ -123,9 +121,9 @@ def test_a_silent_node_is_waited_for_once_and_may_come_back(tmp_path):
         return name == "west" and message.content["secure"]["stage"] == "input" and max(seen) < 2
 
     link = FakeLink(owners.configs, holds)
-    run = owners.run(link, model="mf", rounds=3, dropouts=1, timeout=0.3)
+    run = owners.run(link, model=COUNTS, rounds=3, dropouts=1, timeout=0.3)
     left_out = [each["left_out"] for each in run.result["rounds"]]
-    assert left_out[:3] == [{"2": "no reply in time"}, {"2": "it has stopped answering"}, {}]
+    assert left_out == [{"2": "no reply in time"}, {"2": "it has stopped answering"}, {}]
     assert max(owners.spent()) == pytest.approx(run.privacy["epsilon"], abs=2e-3)
 
 
