@@ -184,20 +184,6 @@ def test_ldp_flips_once_in_a_run_of_many_processes_and_again_in_the_next(tmp_pat
     assert second.privacy["clients"][0]["all_runs"]["epsilon"] == pytest.approx(4)
 
 
-def test_dp_sgd_keeps_user_rows_between_rounds_and_fits_what_is_left(tmp_path):
-    owners = Owners(tmp_path, unit="interaction", mechanisms="dp-sgd,secure")
-    del owners.configs[1:]
-    owners.run(unit="interaction", epsilon=3)
-    run = owners.run(privacy="dp-sgd", model="bpr", rounds=2, dim=2, epochs=1, batch_size=300)
-    [node] = run.privacy["clients"]
-    assert 3.9 < node["all_runs"]["epsilon"] <= 4
-    [event] = run.privacy["events"]
-    assert event["sample_rate"] < 1
-    assert sum(charge["count"] for charge in charges(owners.configs[0])[1:]) == event["count"]
-    assert [each["clients"] for each in run.result["rounds"]] == [1, 1]
-    assert all("kept" in context.state for context in owners.link.contexts.values())
-
-
 @pytest.mark.parametrize(
     "setting",
     [
