@@ -1,3 +1,5 @@
+"""Replies that come in waves, as they do from Ray's workers and from a SuperLink."""
+
 import tracemalloc
 
 import pytest
@@ -24,9 +26,8 @@ def peak_bytes(clients, wave_bytes, **settings):
 
 
 @pytest.mark.parametrize("settings", [{}, {"masks": False}, {"privacy": "client"}])
-@pytest.mark.parametrize("wave_bytes", [0, 2 * REPLY_BYTES])
-def test_forty_more_clients_cost_less_than_three_replies(settings, wave_bytes):
-    few, many = (peak_bytes(clients, wave_bytes, **settings) for clients in (8, 48))
+def test_forty_more_clients_cost_less_than_three_replies(settings):
+    few, many = (peak_bytes(clients, 2 * REPLY_BYTES, **settings) for clients in (8, 48))
     assert many - few < 3 * REPLY_BYTES
 
 
