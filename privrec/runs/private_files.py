@@ -13,6 +13,7 @@ from scipy import sparse
 from privrec.core.errors import InputError
 from privrec.core.files import damaged
 from privrec.core.settings import Settings
+from privrec.datasets.arrow_arrays import from_numpy, from_texts
 from privrec.datasets.types import PART_NAMES, Dataset, Histories, Split
 from privrec.metrics.ranking import NO_ITEM
 from privrec.runs.evaluation import Lists
@@ -24,21 +25,21 @@ _SPLIT, _USERS, _RECOMMENDATIONS = "split.parquet", "users.parquet", "recommenda
 
 def write_private(folder: Path, federation: Federation, lists: Lists) -> None:
     dataset = federation.dataset
-    users, items = pa.array(dataset.user_ids), pa.array(dataset.catalogue.item_ids)
-    count = len(dataset.user_index)
+    users, items = from_texts(dataset.user_ids), from_texts(dataset.catalogue.item_ids)
+    count, ratings = len(dataset.user_index), dataset.ratings
     listed_user, position = np.nonzero(lists.items != NO_ITEM)
     tables = {
         _SPLIT: {
-            "user_id": users.take(dataset.user_index),
-            "item_id": items.take(dataset.item_index),
-            "rating": pa.nulls(count, pa.float64()) if dataset.ratings is None else dataset.ratings,
-            "part": pa.array(PART_NAMES).take(federation.split.part),
+            "user_id": users.take(from_numpy(dataset.user_index)),
+            "item_id": items.take(from_numpy(dataset.item_index)),
+            "rating": pa.nulls(count, pa.float64()) if ratings is None else from_numpy(ratings),
+            "part": from_texts(PART_NAMES).take(from_numpy(federation.split.part)),
         },
-        _USERS: {"user_id": users, "client": federation.client_of_user},
+        _USERS: {"user_id": users, "client": from_numpy(federation.client_of_user)},
         _RECOMMENDATIONS: {
-            "user_id": users.take(lists.users[listed_user]),
-            "item_id": items.take(lists.items[listed_user, position]),
-            "rank": position + 1,
+            "user_id": users.take(from_numpy(lists.users[listed_user])),
+            "item_id": items.take(from_numpy(lists.items[listed_user, position])),
+            "rank": from_numpy(position + 1),
         },
     }
     for name, columns in tables.items():
