@@ -6,7 +6,7 @@ from privrec.core.text import counted
 from privrec.studies.report import plotting
 from privrec.studies.report.metric_names import NDCG, Metric, number
 from privrec.studies.report.page import COLOURS, Bar, Bars, Chart, Line, Look, Plot
-from privrec.studies.report.points import NO_PRIVACY, Bench, Point, at_usual_clients, grouped
+from privrec.studies.report.points import NO_PRIVACY, Bench, Key, Point, at_usual_clients, grouped
 
 _MOST_BARS = 40
 _MOST_CURVES = 4
@@ -26,7 +26,7 @@ def accuracy_charts(bench: Bench) -> list[Chart]:
     return [*charts, *_against_clients(bench, scalings), *_one_by_one(bench, others, bool(shown))]
 
 
-def _longer_than_one(groups: dict) -> list[list[Point]]:
+def _longer_than_one(groups: dict[Key, list[Point]]) -> list[list[Point]]:
     return [points for points in groups.values() if len(points) > 1]
 
 
@@ -82,11 +82,11 @@ def _against_clients(bench: Bench, scalings: Sequence[list[Point]]) -> list[Char
             panels.append(Plot(method, "Clients", label, lines, "log"))
     sentences = [
         "The same users are dealt to more and more clients.",
-        plotting.guarantees_explained(firsts),
         plotting.intervals_explained(bench.points),
     ]
     title = f"{label} against the number of clients"
-    return plotting.chart(bench, "ndcg-clients", title, sentences, panels)
+    units = plotting.guarantees_explained(firsts)
+    return plotting.chart(bench, "ndcg-clients", title, sentences, panels, footnote=units)
 
 
 def _one_by_one(bench: Bench, points: Sequence[Point], are_the_rest: bool) -> list[Chart]:
@@ -103,11 +103,11 @@ def _one_by_one(bench: Bench, points: Sequence[Point], are_the_rest: bool) -> li
     sentences = [
         f"These are the best {len(shown)} of {len(points)}." * (len(shown) < len(points)),
         _WHOLE_CATALOGUE,
-        plotting.guarantees_explained(shown),
         plotting.intervals_explained(shown),
     ]
     title = f"{label} of {'the other settings' if are_the_rest else 'each setting'}"
-    return plotting.chart(bench, "ndcg", title, sentences, [Bars("", label, rows, [bar])])
+    panel, units = Bars("", label, rows, [bar]), plotting.guarantees_explained(shown)
+    return plotting.chart(bench, "ndcg", title, sentences, [panel], footnote=units)
 
 
 def curve_line(label: str, look: Look, point: Point) -> list[Line]:
@@ -137,7 +137,7 @@ def training_charts(bench: Bench) -> list[Chart]:
         for point in (each for each in points[::-1] if each.guarantee):
             look = Look.number(levels.index(point.epsilon))
             lines += curve_line(f"ε = {point.epsilon:g}", look, point)
-        unit = f", ε per {points[0].guarantee.unit}" if points[0].guarantee else ""
+        unit = f" · ε per {points[0].guarantee.unit}" if points[0].guarantee else ""
         panels += curve_panel(title + unit, lines, points[0].k)
     sentences = [
         f"Accuracy after each round of the first seed, at up to {_MOST_CURVES} values of ε.",

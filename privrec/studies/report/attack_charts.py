@@ -31,30 +31,32 @@ def attack_charts(bench: Bench) -> list[Chart]:
     attacked = [point for point in bench.points if point.attack]
     if not attacked:
         return []
-    about = [question(attacked[0].attack or {}), plotting.guarantees_explained(attacked)]
+    about = f"{question(attacked[0].attack or {})} {plotting.guarantees_explained(attacked)}"
     maps = [chart for name in ATTACK_FIGURES for chart in _heat_maps(bench, attacked, name, about)]
     return [*maps[:1], *_roc_curves(bench, attacked, about), *maps[1:]]
 
 
-def _heat_maps(bench: Bench, points: Sequence[Point], name: str, about: list[str]) -> list[Chart]:
+def _heat_maps(bench: Bench, points: Sequence[Point], name: str, about: str) -> list[Chart]:
     words, chance = ATTACK_FIGURES[name]
     values = {p: value for p in points if (value := p.mean(f"attack_{name}")) is not None}
     if len(values) < 2:
         return []
     limits = chance, max(chance + _LEAST_RANGE, *values.values())
-    by_clients, panels = len({point.clients for point in values}) > 1, []
-    names = plotting.level_names(list(values))
-    for title, members in grouped(values, lambda point: point.method * by_clients).items():
+    by_clients = len({point.clients for point in values}) > 1
+    # Where the noise is fixed, each method has its own values of ε, and they can share no rows.
+    apart = by_clients or any(p.result["config"]["noise_multiplier"] for p in values)
+    names, panels = plotting.level_names(list(values)), []
+    for title, members in grouped(values, lambda point: point.method * apart).items():
         members.sort(key=lambda point: point.clients)
-        found = {(p.level, str(p.clients) if by_clients else p.method): values[p] for p in members}
+        found = {(p.level, str(p.clients) if apart else p.method): values[p] for p in members}
         levels = [level for level in names if any(level == row for row, _ in found)]
         columns = list(dict.fromkeys(column for _, column in found))
         cells = [[found.get((level, column)) for column in columns] for level in levels]
         rows = [names[level] for level in levels]
-        panels.append(HeatMap(title, "Clients" * by_clients, rows, columns, cells, limits))
-    sentences = [*about, f"Chance is {chance:g}, and darker is a larger leak."]
+        panels.append(HeatMap(title, "Clients" * apart, rows, columns, cells, limits))
+    sentences = [f"Chance is {chance:g}, and darker is a larger leak."]
     return plotting.chart(
-        bench, f"attack-{name}", f"Attack {words}", sentences, panels, name != "auc"
+        bench, f"attack-{name}", f"Attack {words}", sentences, panels, name != "auc", about
     )
 
 
@@ -72,7 +74,7 @@ def roc_panel(title: str, lines: Sequence[Line]) -> list[Plot]:
     return [Plot(title, "False-positive rate", "True-positive rate", lines, "log-log")]
 
 
-def _roc_curves(bench: Bench, points: Sequence[Point], about: list[str]) -> list[Chart]:
+def _roc_curves(bench: Bench, points: Sequence[Point], about: str) -> list[Chart]:
     curves = {point: roc for point in points if (roc := (point.attack or {}).get("roc"))}
     groups = [at_usual_clients(each) for each in grouped(curves, lambda p: p.method).values()]
     names = plotting.level_names([point for group in groups for point in group])
@@ -85,4 +87,6 @@ def _roc_curves(bench: Bench, points: Sequence[Point], about: list[str]) -> list
             for line in roc_line(names[p.level], replace(looks[p.level], hollow=False), curves[p])
         ]
         panels += roc_panel(f"{group[0].method} · {counted(group[0].clients, 'client')}", lines)
-    return plotting.chart(bench, "attack-roc", "ROC curves", [*about, ROC_EXPLAINED], panels)
+    return plotting.chart(
+        bench, "attack-roc", "ROC curves", [ROC_EXPLAINED], panels, footnote=about
+    )

@@ -65,7 +65,8 @@ def _by_group(
             bench, GROUP_NAMES[group], GROUP_LOOKS[group], sweep, metric.key, group
         )
     ]
-    labels = plotting.epsilon_label(sweep[0]), metric.label(sweep[0].k)
+    of_items = ", by item" * (groups == ITEM_GROUPS)
+    labels = plotting.epsilon_label(sweep[0]), metric.label(sweep[0].k) + of_items
     return [Plot(title, *labels, lines, "log")] if lines else []
 
 
@@ -82,20 +83,22 @@ def group_bars(compared: Sequence[tuple[str, str, Point]]) -> list[Bars]:
         if groups:
             rows = [GROUP_NAMES[group] for group in groups]
             panels.append(Bars(metric.label(compared[0][2].k), "", rows, bars))
-    return panels
+    return sorted(panels, key=lambda panel: -len(panel.rows))
 
 
 def series_of(bench: Bench, points: Sequence[Point]) -> list[tuple[str, Look, list[Point]]]:
     """Private points by method, which has a colour, and by guarantee, which has a shape."""
     kinds = list(dict.fromkeys(point.guarantee for point in bench.private))
-    mechanisms = [kind.mechanism for kind in kinds if kind]
     series = []
     for (method, kind), members in grouped(points, lambda p: (p.method, p.guarantee)).items():
         assert kind
         index, colour = kinds.index(kind), Look.number(bench.methods.index(method)).colour
         look = Look(colour, MARKERS[index % len(MARKERS)], DASHES[index % len(DASHES)])
-        is_enough = mechanisms.count(kind.mechanism) == 1
-        series.append((f"{method} · {kind.mechanism if is_enough else kind}", look, members))
+        alike = [other for other in kinds if other and other.mechanism == kind.mechanism]
+        label = f"{method} · {kind.mechanism}"
+        label += f" per {kind.unit}" * (len({other.unit for other in alike}) > 1)
+        label += f", δ = {kind.delta:g}" * (len({other.delta for other in alike}) > 1)
+        series.append((label, look, members))
     return series
 
 
@@ -108,7 +111,7 @@ def trend_charts(bench: Bench) -> list[Chart]:
             for dots in _dots(replace(look, dash=""), points, metric):
                 lines += [dots, _trend(label, look, dots)]
                 plain = [bench.plain(points[0])]
-                lines += _dots(Look(look.colour, "*", "", hollow=True), plain, metric)
+                lines += _dots(Look(look.colour, "*", "", hollow=True, size=7), plain, metric)
         if lines:
             panels.append(Plot("", NDCG.label(k), metric.label(k), lines))
     sentences = [

@@ -35,7 +35,7 @@ def budget_charts(bench: Bench) -> list[Block]:
     """Only where clients differ, or leave some budget: else there is nothing to see."""
     uneven = [point for point in bench.private if not _is_even(point)]
     if not uneven:
-        said = f"On {bench.name}, the clients of each private run all spent that run's ε, to 2%."
+        said = f"On {bench.name}, every client spent its run's ε, to within {_SLACK:.0%}."
         return [said] if bench.private else []
     patterns = [alike[0] for alike in grouped(uneven, _pattern).values()]
     names = plotting.level_names(patterns)

@@ -35,8 +35,11 @@ _STYLE = {
 }
 #: No dates, so that the same figures give the same bytes.
 _METADATA = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
-_PAGE_WIDTH = 10.4
+_PAGE_WIDTH = 10.6
+_LEAST_WIDTH = 4.0
 _PAD = 0.12
+#: A plot's width and height, by how many stand side by side.
+_PLOT_SIZES = {1: (4.6, 2.8), 2: (3.5, 2.4), 3: (2.5, 1.85), 4: (1.72, 1.55)}
 
 
 @dataclass(frozen=True)
@@ -71,18 +74,24 @@ def _figure(chart: Chart) -> Figure:
     columns = math.ceil(count / rows)
     entries = _legend(chart.panels)
     widest = max(map(width_of, (label for label, _ in entries)), default=0) + 0.55
-    width = max(columns * step, widest + 2 * _PAD)
+    width = max(columns * step, widest + 2 * _PAD, _LEAST_WIDTH)
     across = max(1, min(len(entries), int((width - _PAD) / widest)))
-    heading = fitted(chart.title, int(width / CHARACTER / 1.3), 3)
+    if sum(width_of(label) + 0.55 for label, _ in entries) < width:
+        across = max(1, len(entries))
+    heading = fitted(chart.title, int(width / CHARACTER / 1.35), 3)
     titles = [fitted(panel.title, int(inner / CHARACTER / 1.1), 3) for panel in chart.panels]
-    legend_top = _PAD + 1.15 * LINE * _lines(heading)
+    legend_top = _PAD + 1.25 * LINE * _lines(heading)
     entry_height = LINE * max((_lines(label) for label, _ in entries), default=0) + 0.04
     tops, height = [], legend_top + math.ceil(len(entries) / across) * entry_height + _PAD
     for start in range(0, count, columns):
         tops.append(height + _PAD + LINE * max(map(_lines, titles[start : start + columns])))
         height = tops[-1] + max(box.height + box.below for box in boxes[start : start + columns])
+    footnote = fitted(chart.footnote, int(width / CHARACTER), 6)
+    height += LINE * _lines(footnote)
     figure = Figure(figsize=(width, height))
-    figure.text(_PAD / width, 1 - 0.08 / height, heading, va="top", size=9, weight="bold")
+    # Nothing is bold, as a PDF takes as long to embed each font as to draw six panels.
+    figure.text(_PAD / width, 1 - 0.08 / height, heading, va="top", size=10.5)
+    figure.text(_PAD / width, 0.06 / height, footnote, va="bottom", size=7, color="#555555")
     limits = painters.shared_limits([panel for panel in chart.panels if isinstance(panel, Plot)])
     for index, (panel, box) in enumerate(zip(chart.panels, boxes, strict=True)):
         x, y = index % columns * step + left, height - tops[index // columns] - box.height
@@ -111,10 +120,8 @@ def _lines(text: str) -> int:
 
 def _box(panel: Panel, count: int) -> _Box:
     if isinstance(panel, Plot):
-        width, height = {1: (4.6, 2.8), 2: (3.5, 2.4)}.get(count, (2.5, 1.85))
-        return _Box(
-            0.65, *((1.72, 1.5) if count in (4, 7, 8) or count > 9 else (width, height)), 0.5
-        )
+        across = 3 if count in (5, 6, 9) else min(count, 4)
+        return _Box(0.65, *_PLOT_SIZES[across], 0.5)
     rows = painters.row_labels(panel)
     left = max(map(width_of, rows)) + 2 * _PAD
     row_height = LINE * max(map(_lines, rows)) + 0.08
@@ -125,7 +132,7 @@ def _box(panel: Panel, count: int) -> _Box:
         return _Box(left, cell * len(columns), (row_height + 0.04) * len(rows), below)
     row_height = max(row_height, 0.125 * len(panel.bars) + 0.08)
     below = 0.35 + LINE * bool(panel.x_label)
-    return _Box(left, 3.8 if count == 1 else 1.9, row_height * len(rows), below)
+    return _Box(left, 3.8 if count == 1 else 1.8, row_height * len(rows), below)
 
 
 def _legend(panels: Sequence[Panel]) -> list[tuple[str, Artist]]:

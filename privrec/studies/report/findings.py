@@ -98,8 +98,8 @@ def guarantee_sentences(points: Sequence[Point]) -> list[str]:
         low, high = (pick(point.epsilon for point in members) for pick in (min, max))
         span = f"ε = {low:g}" if low == high else f"ε from {low:g} to {high:g}"
         text = (
-            f"Under {kind.mechanism}: {span} with δ = {kind.delta:g}, for each {kind.unit} over "
-            f"one whole run, against {_adversaries(statements)}."
+            f"Under --privacy {kind.mechanism}, {span} with δ = {kind.delta:g}, for each "
+            f"{kind.unit} over one whole run, against {_adversaries(statements)}."
         )
         if of_users := [each["user_epsilon"] for each in statements if "user_epsilon" in each]:
             text += f" For one user within a client, ε is up to {round_up(max(of_users))}."

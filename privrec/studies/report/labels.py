@@ -16,7 +16,12 @@ _TICK = 0.3
 def fitted(text: str, characters: int, lines: int) -> str:
     """Wrapped, and cut in the middle if it is too long, as names often differ at their ends."""
     text = printable(text)
-    wrapped = textwrap.wrap(text, characters, break_on_hyphens=False)
+    parts: list[str] = []
+    for part in text.split(" · "):  # a line breaks between parts where it can
+        if parts and len(f"{parts[-1]} · {part}") <= characters:
+            part = f"{parts.pop()} · {part}"
+        parts.append(part)
+    wrapped = [row for part in parts for row in textwrap.wrap(part, characters)]
     if len(wrapped) > lines:
         half = (characters * lines - 1) // 2
         text = f"{text[:half]}…{text[-half:]}" if len(text) > characters * lines else text

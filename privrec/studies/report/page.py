@@ -17,6 +17,7 @@ class Look:
     marker: str = ""
     dash: str = "-"
     hollow: bool = False
+    size: float = 4
     #: A fitted line shows its marker in the legend only.
     is_fit: bool = False
 
@@ -89,6 +90,8 @@ class Chart:
     panels: Sequence[Panel]
     #: Shown only on a click, in a long report.
     folded: bool = False
+    #: Drawn in the figure, which may be used without its caption.
+    footnote: str = ""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import ScaledTranslation
 
 from privrec.studies.report.labels import fitted, log_ticks, width_of
 from privrec.studies.report.page import GREY, INK, Bars, HeatMap, Look, Plot
@@ -26,7 +27,7 @@ def line_style(look: Look) -> dict[str, Any]:
         "marker": look.marker,
         "linestyle": look.dash or "none",
         "linewidth": 1.3,
-        "markersize": 8 if look.marker == "*" else 3.8 + look.hollow,
+        "markersize": look.size + look.hollow,
         "markeredgewidth": 0.9,
         "markerfacecolor": "none" if look.hollow else look.colour,
     }
@@ -74,11 +75,13 @@ def draw_plot(axes: Axes, plot: Plot, limits: Limits) -> None:
         axes.set_ylim(axes.get_xlim())
     else:
         axes.set_ylim(limits)
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], min_n_ticks=3))
         axes.ticklabel_format(axis="y", useOffset=False)
     if not is_log:
         is_whole = plot.scale == "whole"
-        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=is_whole))
+        axes.xaxis.set_major_locator(
+            MaxNLocator(int(2.4 * _inches(axes)), steps=[1, 2, 5, 10], integer=is_whole)
+        )
         axes.ticklabel_format(axis="x", useOffset=False)
     axes.set_xlabel(plot.x_label, size=7.5)
     axes.set_ylabel(plot.y_label, size=7.5)
@@ -120,6 +123,7 @@ def _name_rows(axes: Axes, panel: Bars | HeatMap) -> None:
 
 def draw_bars(axes: Axes, panel: Bars) -> None:
     thickness, ends = 0.8 / len(panel.bars), [0.0]
+    beside = axes.transData + ScaledTranslation(0.03, 0, axes.figure.dpi_scale_trans)
     for index, bar in enumerate(panel.bars):
         for row, (value, text) in enumerate(zip(bar.values, bar.texts, strict=True)):
             y, length = row - 0.4 + (index + 0.5) * thickness, value or 0
@@ -129,7 +133,9 @@ def draw_bars(axes: Axes, panel: Bars) -> None:
             if margin:
                 axes.plot([length - margin, length + margin], [y, y], color=INK, linewidth=0.8)
             ends += [length, length + margin]
-            axes.text(max(length + margin, 0), y, f" {text}", size=6.5, va="center_baseline")
+            axes.text(
+                max(length + margin, 0), y, text, transform=beside, size=6.5, va="center_baseline"
+            )
     room = max(width_of(text) for bar in panel.bars for text in bar.texts) / _inches(axes)
     low, span = min(ends), max(ends) - min(ends) or 1
     axes.set_xlim(low, low + span / (1 - room))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from privrec.core.text import counted
 from privrec.studies.report.page import GREY, INK, Chart, Line, Look, Panel
-from privrec.studies.report.points import NO_PRIVACY, Bench, Point
+from privrec.studies.report.points import NO_PRIVACY, Bench, Point, grouped
 
 MOST_PANELS = 16
 PLAIN_LOOK = Look(INK, "o", "--", hollow=True)
@@ -71,6 +71,8 @@ def level_names(points: Sequence[Point]) -> dict[str, str]:
             + f" per {kind.unit}" * (len({each.unit for each in kinds}) > 1)
             + f", δ = {kind.delta:g}" * (len({each.delta for each in kinds} - {0}) > 1)
         )
+        if noise := point.result["config"]["noise_multiplier"]:
+            names[point.level] += f" (noise {noise:g})"
     return names
 
 
@@ -80,8 +82,12 @@ def level_looks(names: dict[str, str]) -> dict[str, Look]:
 
 
 def guarantees_explained(points: Sequence[Point]) -> str:
-    kinds = dict.fromkeys(str(point.guarantee) for point in points if point.guarantee)
-    return f"ε is under {'; '.join(kinds)}." if kinds else ""
+    kinds = dict.fromkeys(point.guarantee for point in points if point.guarantee)
+    alike = grouped(kinds, lambda kind: f"ε is for each {kind.unit}, with δ = {kind.delta:g}")
+    return " ".join(
+        f"Under {' and '.join(kind.mechanism for kind in each)}, {words}."
+        for words, each in alike.items()
+    )
 
 
 def intervals_explained(points: Sequence[Point]) -> str:
@@ -97,10 +103,13 @@ def chart(
     sentences: Sequence[str],
     panels: Sequence[Panel],
     folded: bool = False,
+    footnote: str = "",
 ) -> list[Chart]:
     """A chart, or nothing if the data support no panel."""
     if len(panels) > MOST_PANELS:
         sentences = [*sentences, f"These are the first {MOST_PANELS} of {len(panels)} panels."]
     caption, shown = " ".join(filter(None, sentences)), panels[:MOST_PANELS]
-    found = Chart(f"{name} {bench.name}", f"{title}: {bench.name}", caption, shown, folded)
+    found = Chart(
+        f"{name} {bench.name}", f"{title}: {bench.name}", caption, shown, folded, footnote
+    )
     return [found] if panels else []

@@ -33,7 +33,7 @@ class Guarantee:
     delta: float
 
     def __str__(self) -> str:
-        return f"{self.mechanism}, each {self.unit}, δ = {self.delta:g}"
+        return f"per {self.unit} ({self.mechanism}, δ = {self.delta:g})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +85,7 @@ class Point:
 
     @property
     def level(self) -> str:
-        return f"ε = {self.epsilon:g} ({self.guarantee})" if self.guarantee else NO_PRIVACY
+        return f"ε = {self.epsilon:g} {self.guarantee}" if self.guarantee else NO_PRIVACY
 
     @property
     def attack(self) -> dict[str, Any] | None:
@@ -114,7 +114,7 @@ class Bench:
 
     @property
     def methods(self) -> list[str]:
-        return list(dict.fromkeys(point.method for point in self.points))
+        return list(dict.fromkeys(point.method for point in (*self.private, *self.points)))
 
     @cached_property
     def popularity(self) -> Point | None:

@@ -53,7 +53,8 @@ def attack_blocks(run: Run, compared: Comparisons, bench: Bench) -> list[Block]:
     blocks: list[Block] = []
     for name, attack in _attacks(compared).items():
         about = f"The target is {_target(attack)}. The attacker sees {_view(attack)}."
-        blocks.append(Grid(question(attack), _figures(attack), caption=about))
+        caption = " ".join([about, *attack["notes"]])
+        blocks.append(Grid(question(attack), _figures(attack), caption=caption))
         if roc := attack.get("roc"):
             lines = [x for key, look in _CURVES.items() for x in roc_line(*look, roc, key)]
             control = "The control is the same attack where there is nothing to find."

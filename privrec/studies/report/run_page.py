@@ -53,7 +53,7 @@ def run_page(run: Run, compared: Comparisons) -> Page:
         "Attack": attack_sentences(compared),
         "Who lost most": [loss[:1].upper() + loss[1:] or "Not known: too few groups have figures."],
     }
-    how = "All share the run's split. Neither baseline has any privacy."
+    how = "All share the run's split. No baseline has any privacy."
     bars = chart(bench, "groups", "Accuracy and bias by group", [how], group_bars(shown))
     sections = {
         "Accuracy and bias": [*bars, *bias_explained(), *_tables(shown)],

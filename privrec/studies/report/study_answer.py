@@ -25,17 +25,24 @@ def study_answer(study: StoredStudy, benches: Sequence[Bench]) -> dict[str, list
         return answer | {"No figures": ["No run has finished, so there is nothing to show yet."]}
     leaders = [(b, point) for b in benches for point in _leaders(b, headline_epsilon(study))]
     shown = leaders[:_MOST_SENTENCES]
-    accuracy = [f"{_where(b, p)}, {findings.accuracy_words(b, p)}" for b, p in shown]
+    accuracy = [f"For {_where(b, p)}, {findings.accuracy_words(b, p)}" for b, p in shown]
+    if any(len({p.method for p in bench.private}) > 1 for bench in benches):
+        near = f"near ε = {headline_epsilon(study):g}"
+        accuracy.insert(0, f"Of several methods, the most accurate {near} is named here.")
     if len(shown) < len(leaders):
         accuracy.append("The tables below have the rest.")
-    if not any(bench.plain(point) for bench, point in shown):
-        accuracy.append("The study has no run without privacy to compare with.")
+    baselines = {
+        "no run of that method without privacy": [bench.plain(point) for bench, point in shown],
+        "no popularity baseline": [bench.popularity for bench in benches],
+    }
+    if lacking := [name for name, found in baselines.items() if not any(found)]:
+        accuracy.append(f"The study has {', and '.join(lacking)}.")
     losses = [(b, p, findings.group_words(p, b.plain(p))) for b, p in shown if p.guarantee]
     return answer | {
         "Guarantee": findings.guarantee_sentences([p for b in benches for p in b.points]),
         "Accuracy": accuracy,
         "Attack": _attack_sentences(benches),
-        "Who lost most": [f"{_where(b, p)}, {words}" for b, p, words in losses if words]
+        "Who lost most": [f"For {_where(b, p)}, {words}" for b, p, words in losses if words]
         or ["Not known: that takes figures by group, both with and without privacy."],
     }
 
@@ -72,8 +79,8 @@ def _leaders(bench: Bench, epsilon: float) -> list[Point]:
 
 def _where(bench: Bench, point: Point) -> str:
     how = f"at {point.level}" if point.guarantee else "without privacy"
-    clients = f" and {counted(point.clients, 'client')}" * bool(clients_note(bench, point))
-    return f"On {bench.name}, for {point.method} {how}{clients}"
+    clients = f" with {counted(point.clients, 'client')}" * bool(clients_note(bench, point))
+    return f"{point.method} on {bench.name}{clients}, {how}"
 
 
 def _attack_sentences(benches: Sequence[Bench]) -> list[str]:
@@ -87,7 +94,7 @@ def _attack_sentences(benches: Sequence[Bench]) -> list[str]:
         count = sum(findings.leaks(each) for *_, each in found)
         sentences.append(
             f"{'With' if is_private else 'Without'} privacy it beat chance in {count} of "
-            f"{counted(len(found), 'setting')}. The worst: o{_where(bench, point)[1:]}, "
+            f"{counted(len(found), 'setting')}. It did best on {_where(bench, point)}: "
             f"{findings.auc_words(attack)}.{findings.ceiling_words(attack)}"
         )
     if not all(findings.leaks(each) for *_, each in measured):
@@ -105,8 +112,7 @@ def at_a_glance(bench: Bench, epsilon: float) -> list[Grid]:
         rows.append(
             {
                 "Method": point.method + clients_note(bench, point),
-                "Guarantee": str(point.guarantee),
-                "ε": f"{point.epsilon:g}",
+                "Guarantee": point.level,
                 NDCG.label(point.k): point.estimate(NDCG.key).text(),
                 "Of no privacy": _percent(findings.kept(point, plain)),
                 "Of popularity": _percent(findings.kept(point, bench.popularity)),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from privrec.core.text import counted, duration
 from privrec.studies.cost import describe_cost
+from privrec.studies.grid import METRIC
 from privrec.studies.report.accuracy_charts import accuracy_charts, training_charts
 from privrec.studies.report.arranging import benches_of
 from privrec.studies.report.attack_charts import attack_charts
@@ -65,6 +66,8 @@ def _tables(study: StoredStudy) -> list[Block]:
         title, words = spec.title or spec.name, len(spec.rows)
         has_margins = any(entry.margin is not None for entry in table.entries.values())
         caption = "The mean over seeds ± half of its 95% interval." * has_margins
+        caption += f" Columns: {spec.columns}." * (spec.columns != METRIC)
+        caption += f" Entries: {spec.metrics[0]}." * (METRIC not in (*spec.rows, spec.columns))
         grids.append(Grid(title, lines, words, caption, len(lines) > _LONG_TABLE))
         if paired:
             baseline = ", ".join(f"{k} = {label}" for k, label in (spec.baseline or {}).items())

@@ -10,6 +10,11 @@ from privrec.studies.report.page import INK, Block, Grid, Line, Look, Plot
 from privrec.studies.report.points import Bench, Point, at_usual_clients, grouped
 
 _FEWEST_POINTS = 3
+_CAPTION = (
+    "Up and to the left is better. Rings mark the Pareto front: nothing to the left of a ring is "
+    "as accurate. Mechanisms differ in whom they trust. The front is read off these same figures, "
+    "so it flatters its members a little."
+)
 Cost = Callable[[Point], float | None]
 
 
@@ -36,34 +41,37 @@ def _lift(point: Point) -> float | None:
 
 def trade_offs(bench: Bench) -> list[Block]:
     """One front for each unit, as ε of different units cannot be compared."""
-    k, panels, rows = bench.points[0].k, [], []
+    blocks: list[Block] = []
     for unit, all_points in grouped(bench.private, lambda p: p.result["privacy"]["unit"]).items():
         points = at_usual_clients(all_points)  # their number is seldom a choice
         if len(points) < _FEWEST_POINTS:
             continue
-        title = f"Each {unit} protected{plotting.clients_note(bench, points[0])}"
+        title = f"The best trade-offs, with ε per {unit}{plotting.clients_note(bench, points[0])}"
+        label, panels = NDCG.label(points[0].k), []
         if len({point.epsilon for point in points}) > 1:
-            lines = _scatter(bench, points, _epsilon)
-            panels.append(Plot(title, f"ε for each {unit}", NDCG.label(k), lines, "log"))
-        lines = _scatter(bench, points, _lift)
-        panels.append(Plot(title, "Popularity lift, distance from 0", NDCG.label(k), lines))
-        fronts = {"ε": pareto_front(points, _epsilon), "lift": pareto_front(points, _lift)}
-        for point in sorted(points, key=lambda point: point.epsilon):
-            if best_for := [name for name, front in fronts.items() if point in front]:
-                method = point.method + plotting.clients_note(bench, point)
-                figures = (number(point.mean(metric.key)) for metric in (NDCG, LIFT, COVERAGE))
-                words = [method, str(point.guarantee), " and ".join(best_for)]
-                rows.append([*words, f"{point.epsilon:g}", *figures])
-    sentences = [
-        "Up and to the left is better. The steps join the Pareto front: nothing to the left of a",
-        "mark on it is as accurate. Mechanisms differ in δ and in whom they trust. The front is",
-        "read off these same figures, so it flatters its members a little.",
-    ]
-    panels = [panel for panel in panels if panel.lines]
-    charts = plotting.chart(bench, "trade-offs", "The best trade-offs", sentences, panels)
-    header = ["Method", "Guarantee", "Best for its", "ε", NDCG.label(k), LIFT.name, COVERAGE.name]
-    table = Grid(f"Settings on a front: {bench.name}", [header, *rows], 3, folded=True)
-    return [*charts, table] if charts else []
+            panels.append(
+                Plot("", f"ε for each {unit}", label, _scatter(bench, points, _epsilon), "log")
+            )
+        panels.append(
+            Plot("", "Popularity lift, distance from 0", label, _scatter(bench, points, _lift))
+        )
+        panels, units = [p for p in panels if p.lines], plotting.guarantees_explained(points)
+        for chart in plotting.chart(
+            bench, f"trade-offs {unit}", title, [_CAPTION], panels, footnote=units
+        ):
+            blocks += [chart, _table(bench, points)]
+    return blocks
+
+
+def _table(bench: Bench, points: Sequence[Point]) -> Grid:
+    fronts = {"ε": pareto_front(points, _epsilon), "lift": pareto_front(points, _lift)}
+    metrics = NDCG, LIFT, COVERAGE
+    lines = [["Method", "Guarantee", "Best for its", *(m.label(points[0].k) for m in metrics)]]
+    for point in sorted(points, key=lambda point: point.epsilon):
+        if best_for := [name for name, front in fronts.items() if point in front]:
+            figures = (number(point.mean(metric.key)) for metric in metrics)
+            lines.append([point.method, point.level, " and ".join(best_for), *figures])
+    return Grid(f"The settings on these fronts: {bench.name}", lines, 3, folded=True)
 
 
 def _scatter(bench: Bench, points: Sequence[Point], cost: Cost) -> list[Line]:
@@ -74,5 +82,8 @@ def _scatter(bench: Bench, points: Sequence[Point], cost: Cost) -> list[Line]:
     ]
     for front in plotting.line_of("", Look(), pareto_front(points, cost), cost, NDCG.key):
         x, y = ([value for value in each for _ in range(2)] for each in (front.x, front.y))
-        lines.insert(0, Line("Pareto front", Look(INK), x[1:], y[:-1]))
+        rings = replace(
+            front, label="Pareto front", look=Look(INK, "o", "", True, size=9), margins=()
+        )
+        lines = [Line("", Look("#BBBBBB"), x[1:], y[:-1]), *lines, rings]
     return lines
