@@ -108,7 +108,7 @@ def test_no_text_overlaps_another_or_leaves_its_figure(tmp_path):
 
 @pytest.mark.parametrize(
     ("values", "ticks"),
-    [([4], [4]), ([0.25, 1, 4], [0.25, 1, 4]), ([0.873, 131.2], [1, 5, 10, 50, 100])],
+    [([4], [4]), ([0.25, 1, 4], [0.25, 1, 4]), ([0.873, 131.2], [1, 2, 5, 10, 20, 50, 100])],
 )
 def test_logarithmic_ticks(values, ticks):
     assert log_ticks(values, inches=2.5) == ticks

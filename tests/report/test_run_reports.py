@@ -21,7 +21,7 @@ SETTINGS = privrec.Settings(clients=2, rounds=2, dim=3, budgets=[20, 50], seed=3
 
 @pytest.fixture(scope="module")
 def dataset():
-    return synthetic(users=80, items=40, interactions=900)
+    return synthetic(users=80, items=40, mean_history=12)
 
 
 @pytest.fixture(scope="module")

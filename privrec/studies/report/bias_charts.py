@@ -65,6 +65,11 @@ def _by_group(
             bench, GROUP_NAMES[group], GROUP_LOOKS[group], sweep, metric.key, group
         )
     ]
+    is_shown_elsewhere = metric == NDCG or groups == ITEM_GROUPS
+    if is_shown_elsewhere and not any(
+        p.mean(metric.key, g) is not None for p in sweep for g in groups
+    ):
+        return []
     of_items = ", by item" * (groups == ITEM_GROUPS)
     labels = plotting.epsilon_label(sweep[0]), metric.label(sweep[0].k) + of_items
     return [Plot(title, *labels, lines, "log")] if lines else []
