@@ -1,5 +1,6 @@
 """The contract for models that learn from a loss for each record, by local gradient steps."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -148,6 +149,10 @@ class RecordModel(Model):
         state = self.initial_state(np.random.default_rng(0))
         return {name: tensor.shape for name, tensor in state.items()}
 
+    def local_rate(self, parameter: str) -> float:
+        """A parameter's learning rate in the first round of local steps."""
+        return self.recipe.learning_rate
+
     def server_rate(self, query: Query) -> ServerRate:
         """A mean of m clients' changes is a short step. Momentum stretches it up to √m times."""
         return ServerRate(momentum=min(1 - self.context.shards**-0.5, 0.9))
@@ -182,11 +187,18 @@ class RecordModel(Model):
                     parameter.copy_(torch.tensor(parameters[name]))
         return network.eval()
 
-    def record_noise(self, records: int, rng: np.random.Generator) -> np.ndarray | None:
-        """Each record's own randomness, which `forward` then gets as a last argument."""
-        return None
+    def record_noise(self, records: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        """Each record's own randomness, which `forward` then gets as its last arguments."""
+        return ()
 
     def contributions(
         self, query: Query, state: Tensors, histories: Histories, device: str
     ) -> Contributions:
         raise NotImplementedError("override this and `schedule` to train under client and secure")
+
+
+def dropout_masks(shape: tuple[int, ...], rate: float, rng: np.random.Generator) -> np.ndarray:
+    """Factors with mean 1 that are 0 at this rate, to the nearest 256th: each takes one byte."""
+    dropped, size = round(256 * rate), math.prod(shape)
+    drawn = rng.integers(2**64, size=-(-size // 8), dtype=np.uint64).view(np.uint8)[:size]
+    return ((drawn >= dropped) * np.float32(256 / (256 - dropped))).reshape(shape)

@@ -14,6 +14,10 @@ BUILT_IN = {
     "mf": "privrec.models.mf:MatrixFactorisation",
     "als": "privrec.models.als:AlternatingLeastSquares",
     "svd": "privrec.models.svd:BiasedSvd",
+    "svd-sgd": "privrec.models.svd_steps:SvdBySteps",
+    "bpr": "privrec.models.bpr:Bpr",
+    "ncf": "privrec.models.ncf:Ncf",
+    "vae": "privrec.models.vae:Vae",
     "item-cf": "privrec.models.item_cf:ItemCf",
     "user-cf": "privrec.models.user_cf:UserCf",
     "content": "privrec.models.content:Content",
@@ -23,7 +27,11 @@ BUILT_IN = {
     "random": "privrec.models.random_scores:RandomScores",
 }
 #: Names that stand for another class under one mechanism.
-_UNDER_MECHANISM: dict[tuple[str, str], str] = {}
+_UNDER_MECHANISM = {
+    ("svd", "dp-sgd"): "svd-sgd",
+    ("svd", "ldp"): "privrec.models.svd_cells:SvdOfCells",
+    ("svd-sgd", "ldp"): "privrec.models.svd_cells:SvdOfCells",
+}
 #: Options that many models have, and that have flags of their own.
 SHARED_OPTIONS = ("rounds", "epochs", "dim", "batch_size")
 

@@ -21,9 +21,9 @@ from privrec.models.taste_space import by_clarity, popularity_share, with_values
 from privrec.privacy.blocks import Contributions, Outer, Vectors, row_sums
 from privrec.privacy.queries import Aggregate, Query, Tensors
 
-_MEAN = "mean_rating"
-_BIASES = "item_biases"
-_FACTORS = "item_factors"
+MEAN = "mean_rating"
+BIASES = "item_biases"
+FACTORS = "item_factors"
 _MOVES = "last_moves"
 #: For each item, the sum of the weights of the users who rated it.
 _MASS = "item_mass"
@@ -80,11 +80,7 @@ class BiasedSvd(Model):
 
     def __init__(self, options: Any, context: PublicContext) -> None:
         super().__init__(options, context)
-        if context.rating_scale is None:
-            raise InputError(
-                "--model svd predicts ratings, and this data has none: use mf or als instead"
-            )
-        self.scale = _Scale(*context.rating_scale)
+        self.scale = RatingScale.of(context)
         self.dim: int = min(
             options.dim or round(by_clarity(context, _DIMS)), len(context.catalogue)
         )
@@ -98,13 +94,13 @@ class BiasedSvd(Model):
         factors = (1 - popularity) * by_clarity(self.context, _FACTOR_SHARES)
         rest = 1 - popularity - factors
         first, last = (
-            Query(name, {_BIASES: (items,)}, rest * part, _BIAS_CLIP, optional=True)
+            Query(name, {BIASES: (items,)}, rest * part, _BIAS_CLIP, optional=True)
             for name, part in _BIAS_SHARES.items()
         )
-        shapes, share = {_FACTORS: (items, self.dim)}, factors / rounds
+        shapes, share = {FACTORS: (items, self.dim)}, factors / rounds
         return [
             popularity_query(self.context, popularity),
-            Query(_MEAN, {_MEAN: (2,)}, rest * _MEAN_SHARE, clip_norm=math.sqrt(2)),
+            Query(MEAN, {MEAN: (2,)}, rest * _MEAN_SHARE, clip_norm=math.sqrt(2)),
             first,
             *(
                 Query(f"factors-{t}", shapes, share, _FACTOR_CLIP, optional=True, stage=t)
@@ -116,13 +112,13 @@ class BiasedSvd(Model):
     def initial_state(self, rng: np.random.Generator) -> Tensors:
         shape = (len(self.context.catalogue), self.dim)
         return {
-            _BIASES: np.zeros(shape[0]),
-            _FACTORS: rng.normal(0, _INITIAL_FACTOR_STD, shape),
+            BIASES: np.zeros(shape[0]),
+            FACTORS: rng.normal(0, _INITIAL_FACTOR_STD, shape),
             _MOVES: np.zeros(shape),
         }
 
     def broadcast(self, query: Query, state: Tensors) -> Tensors:
-        names = () if query.name in (POPULARITY, _MEAN) else (_MEAN, _BIASES, _FACTORS)
+        names = () if query.name in (POPULARITY, MEAN) else (MEAN, BIASES, FACTORS)
         return {name: state[name] for name in names}
 
     def contributions(
@@ -134,14 +130,14 @@ class BiasedSvd(Model):
             raise InputError("--model svd needs ratings to train on")
         matrix, counts = histories.matrix, histories.counts
         ratings = self.scale.inward(histories.ratings)
-        if query.name == _MEAN:  # each user's mean rating, and a 1 to count the users
+        if query.name == MEAN:  # each user's mean rating, and a 1 to count the users
             means = row_sums(matrix, ratings) / np.maximum(counts, 1)
-            return {_MEAN: Vectors(coefficients=np.column_stack([means, counts > 0]))}
+            return {MEAN: Vectors(coefficients=np.column_stack([means, counts > 0]))}
         user_side, residuals = fit_users(state, histories, ratings)
         weighted = Vectors(with_values(matrix, residuals / np.sqrt(np.repeat(counts, counts))))
-        if _BIASES in query.shapes:
-            return {_BIASES: weighted}
-        return {_FACTORS: Outer(weighted, user_side[:, 1:])}
+        if BIASES in query.shapes:
+            return {BIASES: weighted}
+        return {FACTORS: Outer(weighted, user_side[:, 1:])}
 
     def update(self, query: Query, state: Tensors, aggregate: Aggregate) -> Tensors:
         (total,), noise = aggregate.total.values(), aggregate.noise_std
@@ -149,38 +145,46 @@ class BiasedSvd(Model):
             popularity = denoised_popularity(aggregate)
             mass = popularity * max(total.max(), noise, _BIAS_RIDGE)
             return {**state, POPULARITY: popularity, _MASS: mass}
-        if query.name == _MEAN:
+        if query.name == MEAN:
             # Where noise swamps the count, the mean falls back to the middle of the scale.
             mean = total[0] / max(total[1], 1, _CREDIBLE_COUNT * noise)
-            return {**state, _MEAN: np.clip([mean], -1, 1)}
+            return {**state, MEAN: np.clip([mean], -1, 1)}
         mass = state[_MASS]
-        if _BIASES in query.shapes:
+        if BIASES in query.shapes:
             ridge = _BIAS_RIDGE + (noise / _ITEM_BIAS_STD) ** 2 / mass
-            return {**state, _BIASES: (mass * state[_BIASES] + total) / (mass + ridge)}
-        mass, factors = mass[:, None], state[_FACTORS]
+            return {**state, BIASES: (mass * state[BIASES] + total) / (mass + ridge)}
+        mass, factors = mass[:, None], state[FACTORS]
         ridge = _FACTOR_RIDGE + (noise / _ITEM_FACTOR_STD) ** 2 / mass
         moves = _MOMENTUM * state[_MOVES] + (total - ridge * factors) / (mass + ridge)
-        return {**state, _FACTORS: factors + moves, _MOVES: moves}
+        return {**state, FACTORS: factors + moves, _MOVES: moves}
 
     def finish(self, state: Tensors) -> Tensors:
-        return {name: state[name] for name in (POPULARITY, _MEAN, _BIASES, _FACTORS)}
+        return {name: state[name] for name in (POPULARITY, MEAN, BIASES, FACTORS)}
 
     def scorer(self, state: Tensors) -> Scorer:
-        return _RatingScorer(state, self.scale, self.options.popularity_weight)
+        return RatingScorer(state, self.scale, self.options.popularity_weight)
 
 
-class _Scale:
+class RatingScale:
     """Maps the rating scale onto [−1, 1] and back."""
 
     def __init__(self, low: float, high: float) -> None:
         self._low, self._high = low, high
-        self._middle, self._radius = (low + high) / 2, (high - low) / 2 or 1.0
+        self.middle, self.radius = (low + high) / 2, (high - low) / 2 or 1.0
+
+    @staticmethod
+    def of(context: PublicContext) -> "RatingScale":
+        if context.rating_scale is None:
+            raise InputError(
+                "--model svd predicts ratings, and this data has none: use mf or als instead"
+            )
+        return RatingScale(*context.rating_scale)
 
     def inward(self, ratings: np.ndarray) -> np.ndarray:
-        return np.clip((ratings - self._middle) / self._radius, -1, 1)
+        return np.clip((ratings - self.middle) / self.radius, -1, 1)
 
     def outward(self, values: np.ndarray) -> np.ndarray:
-        return np.clip(self._middle + self._radius * values, self._low, self._high)
+        return np.clip(self.middle + self.radius * values, self._low, self._high)
 
 
 def fit_users(
@@ -190,7 +194,7 @@ def fit_users(
     matrix = histories.matrix
     item_side = _item_side(state)
     size = item_side.shape[1]
-    targets = ratings - state[_MEAN] - state[_BIASES][matrix.indices]
+    targets = ratings - state[MEAN] - state[BIASES][matrix.indices]
     ridge = np.diag([USER_BIAS_RIDGE, *[USER_FACTOR_RIDGE] * (size - 1)])
     user_side = with_values(matrix, targets) @ item_side
     products = (item_side[:, :, None] * item_side[:, None, :]).reshape(len(item_side), -1)
@@ -204,13 +208,13 @@ def fit_users(
 
 
 def _item_side(state: Tensors) -> np.ndarray:
-    return np.column_stack([np.ones(len(state[_FACTORS])), state[_FACTORS]])
+    return np.column_stack([np.ones(len(state[FACTORS])), state[FACTORS]])
 
 
-class _RatingScorer(Scorer):
-    def __init__(self, state: Tensors, scale: _Scale, popularity_weight: float) -> None:
+class RatingScorer(Scorer):
+    def __init__(self, state: Tensors, scale: RatingScale, popularity_weight: float) -> None:
         self._state, self._scale = state, scale
-        self._bonus = popularity_weight * np.log(state[POPULARITY])
+        self._bonus = popularity_weight and popularity_weight * np.log(state[POPULARITY])
 
     def scores(self, histories: Histories) -> np.ndarray:
         return self._predict(histories) + self._bonus
@@ -225,4 +229,4 @@ class _RatingScorer(Scorer):
         else:
             ratings = self._scale.inward(histories.ratings)
         user_side, _ = fit_users(state, histories, ratings)
-        return user_side @ _item_side(state).T + (state[_MEAN] + state[_BIASES])
+        return user_side @ _item_side(state).T + (state[MEAN] + state[BIASES])

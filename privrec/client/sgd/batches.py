@@ -53,8 +53,7 @@ def draw_batches(
         drawn = _interaction_batches(model, data, steps, rng)
     for batches in drawn:
         noise = model.record_noise(len(batches.weights), rng)
-        inputs = batches.inputs if noise is None else (*batches.inputs, noise)
-        yield Batches(batches.starts, inputs, batches.weights)
+        yield Batches(batches.starts, (*batches.inputs, *noise), batches.weights)
 
 
 def _user_batches(

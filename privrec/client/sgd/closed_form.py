@@ -10,9 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-#: Those products can cancel. This share of their largest possible sum keeps the norm an upper
-#: bound in single precision.
-CANCELLATION_MARGIN = 1e-6
+from privrec.client.sgd.steps import CANCELLATION_MARGIN
+from privrec.models.layer_terms import layer_terms
 
 
 def add_closed_form(
@@ -22,7 +21,7 @@ def add_closed_form(
     weights: torch.Tensor,
     totals: dict[str, torch.Tensor],
 ) -> None:
-    layers = _layer_terms(network, inputs, weights)
+    layers = layer_terms(network, inputs, weights)
     norms = sum(_squared_norms(*terms) for terms in layers.values()) ** 0.5
     scales = clip_norm / norms.clamp(min=clip_norm)
     counted = None if norms.isfinite().all() else norms.isfinite()
@@ -37,33 +36,6 @@ def add_closed_form(
         totals[f"{name}.weight"].addmm_(scaled.T, x)
         if layer.bias is not None:
             totals[f"{name}.bias"] += scaled.sum(0)
-
-
-def _layer_terms(
-    network: nn.Module, inputs: Sequence[torch.Tensor], weights: torch.Tensor
-) -> dict[str, tuple[nn.Module, torch.Tensor, torch.Tensor]]:
-    """Each layer with its x and δ, as records × positions (× width)."""
-    calls: dict[nn.Module, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    def note(layer: nn.Module, given: tuple[torch.Tensor], output: torch.Tensor) -> None:
-        if layer in calls:
-            raise ValueError("closed-form norms need each layer to be called once")
-        calls[layer] = given[0].detach(), output
-
-    layers = {n: m for n, m in network.named_modules() if isinstance(m, nn.Linear | nn.Embedding)}
-    hooks = [layer.register_forward_hook(note) for layer in layers.values()]
-    try:
-        loss = network(*inputs) @ weights
-    finally:
-        for hook in hooks:
-            hook.remove()
-    deltas = torch.autograd.grad(loss, [calls[layer][1] for layer in layers.values()])
-    terms = {}
-    for (name, layer), delta in zip(layers.items(), deltas, strict=True):
-        delta = delta.reshape(len(weights), -1, delta.shape[-1])
-        width = () if isinstance(layer, nn.Embedding) else (-1,)
-        terms[name] = layer, calls[layer][0].reshape(*delta.shape[:2], *width), delta
-    return terms
 
 
 def _squared_norms(layer: nn.Module, x: torch.Tensor, delta: torch.Tensor) -> torch.Tensor:

@@ -15,28 +15,6 @@ def catch_up_table(shrink: float, std: float, steps: int) -> np.ndarray:
     return np.column_stack([powers, spreads])
 
 
-@njit(cache=True, inline="always")
-def catch_up(
-    table: np.ndarray,
-    row: int,
-    done: np.ndarray,
-    step: int,
-    effects: np.ndarray,
-    rng: np.random.Generator,
-) -> None:
-    """Give a row the decay and noise of every step before this one that it has not had."""
-    missed = step - done[row]
-    if missed:
-        done[row] = step
-        shrink, spread = np.float32(effects[missed, 0]), effects[missed, 1]
-        if spread:
-            for column in range(table.shape[1]):
-                table[row, column] = shrink * table[row, column] + spread * rng.standard_normal()
-        else:
-            for column in range(table.shape[1]):
-                table[row, column] *= shrink
-
-
 @njit(cache=True)
 def catch_up_rows(
     table: np.ndarray,
@@ -46,8 +24,16 @@ def catch_up_rows(
     effects: np.ndarray,
     rng: np.random.Generator,
 ) -> None:
+    """Give these rows the decay and noise of every step before this one that they have not had."""
     for row in rows:
-        catch_up(table, row, done, step, effects, rng)
+        missed = step - done[row]
+        if missed:
+            done[row] = step
+            shrink, spread = np.float32(effects[missed, 0]), effects[missed, 1]
+            for column in range(table.shape[1]):
+                table[row, column] *= shrink
+            for column in range(table.shape[1] if spread else 0):
+                table[row, column] += spread * rng.standard_normal()
 
 
 @njit(cache=True)

@@ -7,6 +7,10 @@ from typing import Self
 from privrec.models.records import USER_PREFIX, RecordModel
 from privrec.privacy.accounting import Event
 
+#: The terms of a closed-form squared norm can cancel. Adding this share of their largest possible
+#: sum keeps it an upper bound in single precision.
+CANCELLATION_MARGIN = 1e-6
+
 
 @dataclass(frozen=True)
 class Steps:

@@ -49,11 +49,17 @@ def torch_steps(
 def _optimiser(
     model: RecordModel, trained: dict[str, torch.nn.Parameter], before: Tensors, rate_factor: float
 ) -> torch.optim.Optimizer:
-    groups = [{"params": [p], "weight_decay": weight_decay(model, n)} for n, p in trained.items()]
-    rate = model.recipe.learning_rate * rate_factor
+    groups = [
+        {
+            "params": [each],
+            "lr": model.local_rate(name) * rate_factor,
+            "weight_decay": weight_decay(model, name),
+        }
+        for name, each in trained.items()
+    ]
     if model.recipe.optimiser == "sgd":
-        return torch.optim.SGD(groups, rate)
-    optimiser = torch.optim.Adam(groups, rate, fused=True)
+        return torch.optim.SGD(groups)
+    optimiser = torch.optim.Adam(groups, fused=True)
     for name, parameter in trained.items():
         if f"step/{name}" in before:
             optimiser.state[parameter] = {

@@ -5,6 +5,7 @@ import numpy as np
 from privrec.client.sgd.batches import draw_batches
 from privrec.client.sgd.steps import Steps
 from privrec.datasets.types import Histories
+from privrec.models.pairs.model import PairModel
 from privrec.models.records import RecordModel
 from privrec.privacy.queries import Tensors
 from privrec.privacy.randomised_response import Flipped
@@ -20,8 +21,21 @@ def take_steps(
     device: str,
 ) -> tuple[Tensors, Tensors]:
     """The shared parameters after the steps, and what the client keeps: user rows and moments."""
-    batches = draw_batches(model, data, steps, rng)
-    from privrec.client.sgd.torch_steps import torch_steps
+    if {name: tensor.shape for name, tensor in shared.items()} != model.shared_shapes:
+        raise ValueError("the state does not have this model's shared parameters")
+    batches, before = draw_batches(model, data, steps, rng), {**kept, **shared}
+    # Noise can be deferred under plain SGD only, and a subclass may have a network of its own.
+    is_built_in = isinstance(model, PairModel) and type(model).network is PairModel.network
+    if (
+        isinstance(model, PairModel)
+        and is_built_in
+        and (model.recipe.optimiser, device) == ("sgd", "cpu")
+    ):
+        from privrec.client.sgd.compiled_steps import compiled_steps
 
-    after = torch_steps(model, len(data), {**kept, **shared}, batches, steps, rng, device)
+        after = compiled_steps(model, before, batches, steps, rng)
+    else:
+        from privrec.client.sgd.torch_steps import torch_steps
+
+        after = torch_steps(model, len(data), before, batches, steps, rng, device)
     return {name: after.pop(name) for name in shared}, after

@@ -1,0 +1,54 @@
+"""Where a pair model's parameters sit, for torch and for the compiled loops alike."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from privrec.privacy.queries import Tensors
+
+USERS, ITEMS = "users.weight", "items.weight"
+#: Squared error on a rating; an item against its negatives; cross-entropy of each item.
+SQUARED, PAIRWISE, LOGISTIC = range(3)
+
+
+@dataclass(frozen=True)
+class Layout:
+    loss: int
+    factors: int
+    #: The tower's input, half from each row, and then its layers' outputs. Empty for no tower.
+    widths: tuple[int, ...] = ()
+    #: The middle and the half-width of the rating scale, which is mapped onto [−1, 1].
+    scale: tuple[float, float] = (0.0, 1.0)
+
+    @property
+    def row_width(self) -> int:
+        return self.factors + 1 + (self.widths[0] // 2 if self.widths else 0)
+
+    @property
+    def dense_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The parameters that are in neither table, in the order of `pack`."""
+        if not self.widths:
+            return {"offset.weight": (1, 1)} if self.loss == SQUARED else {}
+        shapes = {"head.weight": (1, self.factors + self.widths[-1]), "head.bias": (1,)}
+        for layer, (before, after) in enumerate(pairwise(self.widths)):
+            shapes |= {f"tower.{layer}.weight": (after, before), f"tower.{layer}.bias": (after,)}
+        return shapes
+
+    @property
+    def for_loops(self) -> tuple[int, int, np.ndarray]:
+        return self.loss, self.factors, np.array(self.widths, np.int64)
+
+    def pack(self, state: Tensors) -> np.ndarray:
+        parts = [state[name].ravel() for name in self.dense_shapes]
+        return np.concatenate([np.empty(0), *parts], dtype=np.float32)
+
+    def unpack(self, dense: np.ndarray) -> Tensors:
+        shapes = self.dense_shapes
+        parts = np.split(dense, np.cumsum([prod(shape) for shape in shapes.values()], dtype=int))
+        return {name: part.reshape(shapes[name]) for name, part in zip(shapes, parts, strict=False)}
+
+    def targets(self, ratings: np.ndarray) -> np.ndarray:
+        middle, radius = self.scale
+        return np.clip((ratings - middle) / radius, -1, 1).astype(np.float32)

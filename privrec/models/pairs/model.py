@@ -1,0 +1,170 @@
+"""What the pair models share. Torch and numba are imported when they are first used."""
+
+from abc import abstractmethod
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import sparse
+
+from privrec.datasets.types import Histories
+from privrec.models.contract import Scorer
+from privrec.models.gradient_rounds import GradientRoundsModel, history_hashes
+from privrec.models.pairs.layout import ITEMS, USERS, Layout
+from privrec.privacy.blocks import Block, Contributions, Outer, Vectors
+from privrec.privacy.queries import Query, Tensors
+
+if TYPE_CHECKING:
+    import torch
+
+#: A device fits its user's row in so many steps on so many records; in fewer during training.
+_FIT_STEPS, _ROUGH_FIT_STEPS, _FIT_RECORDS = 30, 12, 48
+_TOWER_VALUES_AT_ONCE = 2**18
+
+
+class PairModel(GradientRoundsModel):
+    #: The standard deviation of the initial factors.
+    initial_std = 0.1
+    #: The length of a device's first step on its user's row, and the ridge on that row.
+    fit_rate, fit_ridge = 0.5, 1.0
+    most_dense_rate = 0.01
+
+    @abstractmethod
+    def choose_layout(self) -> Layout: ...
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.choose_layout()
+
+    def network(self, users: int) -> "torch.nn.Module":
+        from privrec.models.pairs.network import PairNetwork
+
+        return PairNetwork(self.layout, users, len(self.context.catalogue))
+
+    def local_rate(self, parameter: str) -> float:
+        """Every record moves the dense parameters, so a rate that suits a row would wreck them."""
+        rate = self.recipe.learning_rate
+        return rate if parameter in (USERS, ITEMS) else min(rate, self.most_dense_rate)
+
+    def initial_parameters(self, users: int, rng: np.random.Generator) -> Tensors:
+        layout, drawn = self.layout, {}
+        for name, rows in ((USERS, users), (ITEMS, len(self.context.catalogue))):
+            drawn[name] = rng.normal(0, self.initial_std, (rows, layout.row_width))
+            drawn[name][:, layout.factors] = 0
+        for name, shape in layout.dense_shapes.items():
+            is_matrix = name.endswith("weight") and layout.widths
+            drawn[name] = rng.normal(0, shape[-1] ** -0.5, shape) if is_matrix else np.zeros(shape)
+        if layout.widths:  # start as a plain product of factors
+            drawn["head.weight"][0, : layout.factors] = 1
+        return {name: each.astype(np.float32) for name, each in drawn.items()}
+
+    def gradient_shapes(self) -> dict[str, tuple[int, ...]]:
+        layout, items = self.layout, len(self.context.catalogue)
+        shapes = {
+            "factors": (items, layout.factors + 1),
+            "tower": (items * (layout.row_width - layout.factors - 1),),
+            "dense": (sum(int(np.prod(shape)) for shape in layout.dense_shapes.values()),),
+        }
+        return {name: shape for name, shape in shapes.items() if shape[0]}
+
+    def as_parameters(self, gradients: Tensors) -> Tensors:
+        factors, nothing = gradients["factors"], np.empty(0)
+        tower = gradients.get("tower", nothing).reshape(len(factors), -1)
+        dense = self.layout.unpack(gradients.get("dense", nothing))
+        return {ITEMS: np.hstack([factors, tower]), **dense}
+
+    def contributions(
+        self, query: Query, state: Tensors, histories: Histories, device: str
+    ) -> Contributions:
+        from privrec.models.pairs.devices import user_gradients
+        from privrec.models.pairs.gradients import room_for
+
+        layout, (users, items) = self.layout, histories.matrix.shape
+        longest, count = int(histories.counts.max(initial=1)), self.recipe.negatives
+        # Drawn row by row, so a user's negatives do not depend on how long other histories are.
+        drawn = np.random.default_rng(query.stage).random((longest, count))
+        starts, touched, of_items, along, of_dense = user_gradients(
+            layout.for_loops,
+            self.fit_users(state, histories, _ROUGH_FIT_STEPS),
+            *self._for_devices(state, histories),
+            (drawn * items).astype(np.int32),
+            room_for(layout.for_loops, layout.row_width, longest, 1 + count),
+        )
+        slopes = sparse.csr_array((of_items[:, 0].copy(), touched, starts), (users, items))
+        blocks: dict[str, Block] = {
+            "factors": Outer(Vectors(slopes), np.column_stack([along, np.ones(users)]))
+        }
+        if half := of_items.shape[1] - 1:
+            cells = (touched[:, None] * half + np.arange(half, dtype=np.int32)).ravel()
+            parts = (of_items[:, 1:].ravel(), cells, starts * half)
+            blocks["tower"] = Vectors(sparse.csr_array(parts, (users, items * half)))
+        if of_dense.shape[1]:
+            blocks["dense"] = Vectors(coefficients=of_dense)
+        return blocks
+
+    def fit_users(
+        self, state: Tensors, histories: Histories, steps: int = _FIT_STEPS
+    ) -> np.ndarray:
+        """Each user's row, from the public state and that user's history alone."""
+        from privrec.models.pairs.devices import fit_rows
+        from privrec.models.pairs.gradients import room_for
+
+        layout, count = self.layout, self.recipe.negatives
+        size = (steps, _FIT_RECORDS, count)
+        negatives = np.random.default_rng(0).integers(len(state[ITEMS]), size=size, dtype=np.int32)
+        return fit_rows(
+            layout.for_loops,
+            *self._for_devices(state, histories),
+            negatives,
+            self.fit_rate,
+            self.fit_ridge,
+            room_for(layout.for_loops, layout.row_width, _FIT_RECORDS, 1 + count),
+        )
+
+    def scorer(self, state: Tensors) -> Scorer:
+        return _PairScorer(self, state)
+
+    def _for_devices(self, state: Tensors, histories: Histories) -> tuple:
+        """The item table, the dense parameters, the histories and each user's shift."""
+        layout, matrix = self.layout, histories.matrix
+        found = {name: state[name].shape for name in self.shared_shapes}
+        if found != self.shared_shapes or matrix.shape[1] != len(state[ITEMS]):
+            raise ValueError("the state does not have this model's shapes")  # the loops trust them
+        rated = histories.ratings
+        targets = np.ones(matrix.nnz, np.float32) if rated is None else layout.targets(rated)
+        return (
+            np.array(state[ITEMS], np.float32, order="C"),
+            layout.pack(state),
+            (matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), targets),
+            history_hashes(histories) % matrix.shape[1],
+        )
+
+
+class _PairScorer(Scorer):
+    def __init__(self, model: PairModel, state: Tensors) -> None:
+        self._model, self._state = model, state
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        state, layout = self._state, self._model.layout
+        users, items, size = self._model.fit_users(state, histories), state[ITEMS], layout.factors
+        head = state["head.weight"][0, :size] if layout.widths else 1
+        scores = (users[:, :size] * head) @ items[:, :size].T + items[:, size]
+        scores += users[:, size, None]
+        if layout.widths:
+            self._add_tower(users[:, size + 1 :], items[:, size + 1 :], scores)
+        return scores
+
+    def _add_tower(self, users: np.ndarray, items: np.ndarray, scores: np.ndarray) -> None:
+        """The first layer is a sum of a user's part and an item's, so each is computed once."""
+        state, layout = self._state, self._model.layout
+        on_users, on_items = np.hsplit(state["tower.0.weight"], 2)
+        of_users, of_items = users @ on_users.T + state["tower.0.bias"], on_items @ items.T
+        step = max(1, _TOWER_VALUES_AT_ONCE // of_items.size)
+        for start in range(0, len(users), step):
+            hidden = np.maximum(of_users[start : start + step, :, None] + of_items, 0)
+            for layer in range(1, len(layout.widths) - 1):
+                hidden = state[f"tower.{layer}.weight"] @ hidden
+                hidden += state[f"tower.{layer}.bias"][:, None]
+                np.maximum(hidden, 0, out=hidden)
+            head = state["head.weight"][0, layout.factors :]
+            scores[start : start + step] += head @ hidden + state["head.bias"]

@@ -1,0 +1,106 @@
+"""The multinomial variational autoencoder (Liang et al., WWW 2018). Its record is a user."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from pydantic import Field
+
+from privrec.datasets.types import Histories
+from privrec.models.contract import Scorer
+from privrec.models.gradient_rounds import GradientRoundsModel, history_hashes
+from privrec.models.records import Recipe, RecordOptions, dropout_masks
+from privrec.privacy.blocks import Contributions, Outer, Vectors
+from privrec.privacy.queries import Query, Tensors
+
+if TYPE_CHECKING:
+    import torch
+
+
+class VaeOptions(RecordOptions):
+    #: The size of the latent code.
+    dim: int | None = Field(None, ge=1)
+    #: The width of a tanh layer on either side of the code; 0 for none.
+    hidden: int = Field(0, ge=0)
+    #: On the input, during training.
+    dropout: float = Field(0.5, ge=0, le=0.95)
+    kl_weight: float = Field(0.2, ge=0)
+
+
+class Vae(GradientRoundsModel):
+    options_type = VaeOptions
+    record = "user"
+
+    @property
+    def dim(self) -> int:
+        return self.options.dim or 64
+
+    def describe(self) -> str:
+        hidden = f", hidden layers of {self.options.hidden}" if self.options.hidden else ""
+        return f"multinomial VAE, code of {self.dim}{hidden}"
+
+    def default_recipe(self) -> Recipe:
+        return Recipe()
+
+    def network(self, users: int) -> "torch.nn.Module":
+        from privrec.models.vae_network import VaeNetwork
+
+        items, options = len(self.context.catalogue), self.options
+        return VaeNetwork(items, options.hidden, self.dim, options.kl_weight)
+
+    def record_noise(self, records: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        masks = dropout_masks((records, len(self.context.catalogue)), self.options.dropout, rng)
+        return masks, rng.standard_normal((records, self.dim), np.float32)
+
+    def gradient_shapes(self) -> dict[str, tuple[int, ...]]:
+        """For each layer, its weights with its bias as a last input. The wider side comes first."""
+        weights = {n: s for n, s in self.shared_shapes.items() if n.endswith(".weight")}
+        return {
+            name.removesuffix(".weight"): _wide_first(name, (after, before + 1))
+            for name, (after, before) in weights.items()
+        }
+
+    def as_parameters(self, gradients: Tensors) -> Tensors:
+        parameters = {}
+        for name, gradient in gradients.items():
+            joined = gradient.T if name.startswith("encoder") else gradient
+            parameters |= {f"{name}.weight": joined[:, :-1], f"{name}.bias": joined[:, -1]}
+        return parameters
+
+    def contributions(
+        self, query: Query, state: Tensors, histories: Histories, device: str
+    ) -> Contributions:
+        import torch
+
+        from privrec.models.layer_terms import layer_terms
+
+        seeds = (np.random.default_rng([query.stage, each]) for each in history_hashes(histories))
+        noise = map(np.concatenate, zip(*(self.record_noise(1, rng) for rng in seeds), strict=True))
+        given = (np.ones(len(histories)), histories.matrix.toarray(), *noise)
+        ones, *inputs = (
+            torch.as_tensor(each, dtype=torch.float64, device=device) for each in given
+        )
+        blocks = {}
+        network = self.loaded(state).to(device, torch.float64)
+        for name, (_, x, delta) in layer_terms(network, inputs, ones).items():
+            sides = (delta[:, 0], torch.column_stack([x[:, 0], ones]))
+            wide, narrow = (side.cpu().numpy() for side in _wide_first(name, sides))
+            blocks[name] = Outer(Vectors(coefficients=wide), narrow)
+        return blocks
+
+    def scorer(self, state: Tensors) -> Scorer:
+        return _VaeScorer(self.loaded(state).requires_grad_(False))
+
+
+def _wide_first(layer: str, output_and_input: tuple[Any, Any]) -> tuple[Any, Any]:
+    return output_and_input[::-1] if layer.startswith("encoder") else output_and_input
+
+
+class _VaeScorer(Scorer):
+    def __init__(self, network: Any) -> None:
+        self._network = network
+
+    def scores(self, histories: Histories) -> np.ndarray:
+        import torch
+
+        rows = torch.from_numpy(histories.matrix.astype(np.float32).toarray())
+        return self._network.scores(rows).numpy()
