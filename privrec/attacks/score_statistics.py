@@ -12,7 +12,7 @@ from scipy import sparse
 from privrec.attacks.game import Game, InteractionGame
 from privrec.datasets.types import Histories
 from privrec.models.contract import Scorer
-from privrec.runs.evaluation import checked_scores
+from privrec.runs.scoring import checked_scores
 
 _SCORES_AT_ONCE = 2**21
 #: Items are weighted by their popularity to each of these powers. Exact models give most away on
@@ -21,12 +21,14 @@ _POPULARITY_POWERS = np.array([0.0, -1.0, -0.5, 0.5])
 _TINY = 1e-30
 
 
-def score_statistics(game: Game, scorer: Scorer) -> np.ndarray:
+def score_statistics(
+    game: Game, scorer: Scorer, candidates: np.ndarray | slice = slice(None)
+) -> np.ndarray:
     if isinstance(game, InteractionGame):
-        return _of_interactions(game, scorer)
+        return _of_interactions(game, scorer, candidates)
     weights = (game.popularity[:, None] + 0.01) ** _POPULARITY_POWERS
     weights /= weights.sum(axis=0)
-    batches = _scored(scorer, game.histories, game.users)
+    batches = _scored(scorer, game.histories, game.users[candidates])
     return np.concatenate([_of_users(batch.matrix, scores, weights) for batch, scores in batches])
 
 
@@ -53,19 +55,22 @@ def _of_users(held: sparse.csr_array, scores: np.ndarray, weights: np.ndarray) -
     return np.column_stack([correlation.clip(-1, 1), lift, variance / share, mean / share])
 
 
-def _of_interactions(game: InteractionGame, scorer: Scorer) -> np.ndarray:
+def _of_interactions(
+    game: InteractionGame, scorer: Scorer, candidates: np.ndarray | slice
+) -> np.ndarray:
     """The candidate's score from the rest of its user's history, which never holds it."""
-    users, row_of = np.unique(game.users, return_inverse=True)
-    own, item_total, done = np.empty(len(game)), np.zeros(len(game.popularity)), 0
+    users, row_of = np.unique(game.users[candidates], return_inverse=True)
+    items = game.items[candidates]
+    own, item_total, done = np.empty(len(items)), np.zeros(len(game.popularity)), 0
     means, spreads = np.empty(len(users)), np.empty(len(users))
     for batch, scores in _scored(scorer, game.known, users):
         rows = slice(done, done + len(batch))
         these = slice(*np.searchsorted(row_of, [rows.start, rows.stop]))
-        own[these] = scores[row_of[these] - done, game.items[these]]
+        own[these] = scores[row_of[these] - done, items[these]]
         means[rows], spreads[rows] = scores.mean(axis=1), scores.std(axis=1) + _TINY
         item_total += scores.sum(axis=0)
         done = rows.stop
     mean, spread = means[row_of], spreads[row_of]
     # The item's score for everyone else shows how much of its own is just popularity.
-    for_all = item_total[game.items] / len(users)
+    for_all = item_total[items] / len(users)
     return np.column_stack([(own - mean) / spread, own, for_all, mean, spread])

@@ -7,18 +7,21 @@ the update that it expects, and measures how far the surprise points the candida
 from collections.abc import Mapping
 
 import numpy as np
-from flwr.app import Message
+from flwr.app import ArrayRecord, Message
 
 from privrec.attacks.block_products import Clipped
 from privrec.attacks.game import Game, InteractionGame
+from privrec.attacks.score_statistics import score_statistics
 from privrec.client.host import Host
-from privrec.core.messages import RoundConfig, from_record
+from privrec.core.messages import RoundConfig, find_record, from_record
 from privrec.datasets.types import Histories
 from privrec.privacy.queries import Tensors
 from privrec.privacy.secure_sum import FixedPoint
 
 #: Rounds beyond this many are pooled with their neighbours, to leave few weights to learn.
 _MOST_STATISTICS = 8
+#: Small, so that the model stays where the changes were made.
+_OWN_SHARE = 0.2
 
 
 class CuriousServer:
@@ -34,24 +37,31 @@ class CuriousServer:
         self._open: tuple[RoundConfig, Tensors] | None = None
         self._sum: np.ndarray | None = None
         self._weights: dict[int, float] = {}
+        self._local_changes: dict[int, np.ndarray] = {}
 
     def hear(self, client: int, request: Message, reply: Message) -> None:
         if not (reply.has_content() and "arrays" in reply.content):
             return
         config = RoundConfig.from_record(request.content["config"])
-        state = from_record(request.content.array_records["arrays"])
-        update = from_record(reply.content.array_records["arrays"])["update"]
+        state = from_record(find_record(request.content, ArrayRecord, "arrays"))
+        update = from_record(find_record(reply.content, ArrayRecord, "arrays"))["update"]
+        if self._job(config).queries[config.query].local_steps:
+            self._local_changes[client] = self._local_changes.get(client, 0.0) + update
+            self._last_request = config, state
+            return
         if self._settings.privacy != "secure":
             self._study(config, state, {client: 1.0}, update)
             return
         if self._open and self._open[0].server_round != config.server_round:
             self._close_sum()
         self._open, self._sum = (config, state), update if self._sum is None else self._sum + update
-        self._weights[client] = float(request.content.config_records["terms"]["weight"])  # type: ignore[arg-type]
+        self._weights[client] = float(request.content["terms"]["weight"])  # type: ignore[arg-type]
 
     def statistics(self, planned_rounds: int) -> np.ndarray:
         """Each candidate's alignment in each round and in all. The plan fixes the width, as a
         model may stop early."""
+        if self._local_changes:
+            return self._of_local_models()
         self._close_sum()
         width = min(planned_rounds, _MOST_STATISTICS)
         statistics = np.zeros((len(self._game), width))
@@ -60,6 +70,23 @@ class CuriousServer:
             column = -(-(number - 1) * (width - 1) // max(planned_rounds - 1, 1))
             statistics[:, column] += alignment
         return np.column_stack([statistics, statistics.sum(axis=1)])
+
+    def _of_local_models(self) -> np.ndarray:
+        """Local steps are no sum over users. But the model with a share of all that one client
+        changed, less the mean client's changes, fits that client's members better."""
+        game, (config, state) = self._game, self._last_request
+        job = self._job(config)
+        mean = np.mean(list(self._local_changes.values()), axis=0)
+        common = score_statistics(game, job.model.scorer(state))[:, :2]
+        gains = np.zeros(common.shape)
+        for client, change in self._local_changes.items():
+            candidates = np.flatnonzero(np.isin(game.users, game.pools[client]))
+            if len(candidates):
+                own = job.queries[config.query].unflatten(_OWN_SHARE * (change - mean))
+                scorer = job.model.scorer({name: state[name] + own[name] for name in own})
+                found = score_statistics(game, scorer, candidates)[:, :2]
+                gains[candidates] = found - common[candidates]
+        return gains
 
     def _close_sum(self) -> None:
         if self._open and self._sum is not None:
@@ -81,7 +108,7 @@ class CuriousServer:
 
         def contributions(histories: Histories) -> Clipped:
             blocks = job.model.contributions(query, state, histories, "cpu")
-            is_clipped = self._settings.privacy != "none" and self._settings.unit != "client"
+            is_clipped = self._settings.noises_updates and self._settings.unit != "client"
             return Clipped(query, blocks, histories.counts > 0, is_clipped)
 
         def surprise(expected: np.ndarray) -> np.ndarray:

@@ -31,7 +31,7 @@ class PublicContext:
     rating_scale: tuple[float, float] | None = None
     mechanism: Mechanism = "secure"
     #: For training by local steps: all clients' interactions, where that is public, else 0; and
-    #: the number of clients. A scorer is told neither.
+    #: the number of clients.
     records: int = 0
     shards: int = 1
 

@@ -23,6 +23,8 @@ class GradientRoundsModel(RecordModel):
     """
 
     has_closed_form_norms = True
+    #: An item's bias must travel as far as its log popularity, much further than its factors.
+    bias_pace = 3.0
 
     @abstractmethod
     def gradient_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -60,9 +62,9 @@ class GradientRoundsModel(RecordModel):
             after[name] = moved
         return after
 
+    @abstractmethod
     def pace(self, parameter: str) -> float | np.ndarray:
         """The factor on the server's rate for a parameter, or for each of its columns."""
-        return 1.0
 
     def finish(self, state: Tensors) -> Tensors:
         return {n: each.astype(np.float32) for n, each in state.items() if _MOMENT not in n}

@@ -25,7 +25,7 @@ def layer_terms(
         for hook in hooks:
             hook.remove()
     deltas = torch.autograd.grad(loss, [calls[layer][1] for layer in layers.values()])
-    terms = {}
+    terms: dict[str, tuple[nn.Module, torch.Tensor, torch.Tensor]] = {}
     for (name, layer), delta in zip(layers.items(), deltas, strict=True):
         delta = delta.reshape(len(weights), -1, delta.shape[-1])
         width = () if isinstance(layer, nn.Embedding) else (-1,)

@@ -5,7 +5,8 @@ from pydantic import Field, PositiveInt, field_validator
 
 from privrec.models.pairs.layout import LOGISTIC, Layout
 from privrec.models.pairs.model import PairModel
-from privrec.models.records import Recipe, RecordOptions, dropout_masks
+from privrec.models.pairs.tuning import Tuning
+from privrec.models.records import RecordOptions, dropout_masks
 
 
 class NcfOptions(RecordOptions):
@@ -28,15 +29,22 @@ class Ncf(PairModel):
     """Cross-entropy tells a user's item from items drawn at random."""
 
     options_type = NcfOptions
+    tuning = Tuning(
+        factors=32,
+        negatives=4,
+        rate=0.05,
+        ridge=10,
+        private_rate=0.06,
+        private_ridge=2,
+        clip_norm=0.6,
+    )
+    fit_ridge = 4.0
 
     def describe(self) -> str:
         return f"NCF, {self.layout.factors} factors, tower {'-'.join(map(str, self.layout.widths))}"
 
-    def choose_layout(self) -> Layout:
-        return Layout(LOGISTIC, self.options.dim or 32, self.options.layers)
-
-    def default_recipe(self) -> Recipe:
-        return Recipe(optimiser="sgd", negatives=4)
+    def choose_layout(self, factors: int) -> Layout:
+        return Layout(LOGISTIC, factors, self.options.layers)
 
     def record_noise(self, records: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
         if not self.options.dropout:

@@ -120,21 +120,11 @@ class RecordModel(Model):
     def takes_local_steps(self) -> bool:
         return self.context.mechanism not in ("client", "secure")
 
-    @property
-    def epoch_records(self) -> int:
-        """The records in one epoch of the whole federation. It is public."""
-        return self.count_records(self.recipe.cells_per_user)
-
-    def count_records(self, cells_per_user: int) -> int:
-        context = self.context
-        if self.record == "user":
-            return context.users
-        return cells_per_user * context.users if context.mechanism == "ldp" else context.records
-
     def schedule(self) -> Sequence[Query]:
         """All clients share one sample rate, so that one calibration serves them all."""
         recipe, shapes = self.recipe, self.shared_shapes
-        per_epoch = max(1, round(self.epoch_records / self.context.shards / recipe.batch_size))
+        records = epoch_records(self.context, self.record, recipe.cells_per_user)
+        per_epoch = max(1, round(records / self.context.shards / recipe.batch_size))
         steps: dict[str, Any] = {
             "local_steps": recipe.epochs * per_epoch,
             "sample_rate": 1 / per_epoch,
@@ -195,6 +185,18 @@ class RecordModel(Model):
         self, query: Query, state: Tensors, histories: Histories, device: str
     ) -> Contributions:
         raise NotImplementedError("override this and `schedule` to train under client and secure")
+
+
+def epoch_records(context: PublicContext, record: str, cells_per_user: int) -> int:
+    """The records in one epoch of the whole federation. It is public."""
+    if record == "user":
+        return context.users
+    return cells_per_user * context.users if context.mechanism == "ldp" else context.records
+
+
+def default_batch_size(records: int, shards: int, steps: int) -> int:
+    """The batch size at which an epoch takes about so many steps."""
+    return max(1, round(records / shards / steps))
 
 
 def dropout_masks(shape: tuple[int, ...], rate: float, rng: np.random.Generator) -> np.ndarray:

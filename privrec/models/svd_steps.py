@@ -8,7 +8,8 @@ from pydantic import Field
 from privrec.models.contract import PublicContext, Scorer
 from privrec.models.pairs.layout import ITEMS, SQUARED, Layout
 from privrec.models.pairs.model import PairModel
-from privrec.models.records import Recipe, RecordOptions
+from privrec.models.pairs.tuning import Tuning
+from privrec.models.records import RecordOptions
 from privrec.models.svd import BIASES, FACTORS, MEAN, RatingScale, RatingScorer
 from privrec.privacy.queries import Tensors
 
@@ -21,6 +22,15 @@ class SvdBySteps(PairModel):
     """It ranks by predicted rating alone, as it never learns how popular an item is."""
 
     options_type = SvdStepsOptions
+    tuning = Tuning(
+        factors=16,
+        negatives=0,
+        rate=0.02,
+        ridge=6,
+        private_rate=0.02,
+        private_ridge=3,
+        clip_norm=0.7,
+    )
 
     def __init__(self, options: Any, context: PublicContext) -> None:
         super().__init__(options, context)
@@ -29,11 +39,8 @@ class SvdBySteps(PairModel):
     def describe(self) -> str:
         return f"biased SVD on ratings by SGD, {self.layout.factors} factors"
 
-    def choose_layout(self) -> Layout:
-        return Layout(SQUARED, self.options.dim or 8, scale=(self.scale.middle, self.scale.radius))
-
-    def default_recipe(self) -> Recipe:
-        return Recipe(optimiser="sgd")
+    def choose_layout(self, factors: int) -> Layout:
+        return Layout(SQUARED, factors, scale=(self.scale.middle, self.scale.radius))
 
     def scorer(self, state: Tensors) -> Scorer:
         items = state[ITEMS].astype(np.float64)

@@ -8,12 +8,14 @@ from pydantic import Field
 from privrec.datasets.types import Histories
 from privrec.models.contract import Scorer
 from privrec.models.gradient_rounds import GradientRoundsModel, history_hashes
-from privrec.models.records import Recipe, RecordOptions, dropout_masks
+from privrec.models.records import Recipe, RecordOptions, default_batch_size, dropout_masks
 from privrec.privacy.blocks import Contributions, Outer, Vectors
 from privrec.privacy.queries import Query, Tensors
 
 if TYPE_CHECKING:
     import torch
+
+_MOST_FACTORS = 64
 
 
 class VaeOptions(RecordOptions):
@@ -32,14 +34,35 @@ class Vae(GradientRoundsModel):
 
     @property
     def dim(self) -> int:
-        return self.options.dim or 64
+        context = self.context
+        if self.options.dim or not context.noise:
+            return self.options.dim or _MOST_FACTORS
+        if context.mechanism == "ldp":
+            wanted = 4 * context.users**0.5 / context.noise
+        else:
+            wanted = (context.users / context.noise / len(context.catalogue) ** 0.5) ** 0.5
+        return round(min(max(wanted, 2), _MOST_FACTORS))
 
     def describe(self) -> str:
         hidden = f", hidden layers of {self.options.hidden}" if self.options.hidden else ""
         return f"multinomial VAE, code of {self.dim}{hidden}"
 
     def default_recipe(self) -> Recipe:
-        return Recipe()
+        context = self.context
+        if not self.takes_local_steps:
+            return Recipe(15, learning_rate=0.1, clip_norm=0.01)
+        if context.mechanism == "dp-sgd":
+            batch_size = default_batch_size(context.users, context.shards, steps=6)
+            return Recipe(15, batch_size=batch_size, learning_rate=0.04, clip_norm=0.1)
+        # The mean of many clients' changes is a short step, so they take more rounds.
+        rounds = self.options.rounds or round(24 * context.shards**0.2)
+        return Recipe(
+            rounds,
+            batch_size=max(default_batch_size(context.users, context.shards, steps=24), 32),
+            learning_rate=0.01,
+            rate_decay=0.2 ** (1 / rounds),
+            patience=8 if context.mechanism == "none" else 0,
+        )
 
     def network(self, users: int) -> "torch.nn.Module":
         from privrec.models.vae_network import VaeNetwork
@@ -52,17 +75,17 @@ class Vae(GradientRoundsModel):
         return masks, rng.standard_normal((records, self.dim), np.float32)
 
     def gradient_shapes(self) -> dict[str, tuple[int, ...]]:
-        """For each layer, its weights with its bias as a last input. The wider side comes first."""
+        """For each layer, its weights with its bias as a last input. The narrow side is first."""
         weights = {n: s for n, s in self.shared_shapes.items() if n.endswith(".weight")}
         return {
-            name.removesuffix(".weight"): _wide_first(name, (after, before + 1))
+            name.removesuffix(".weight"): _narrow_first(name, (after, before + 1))
             for name, (after, before) in weights.items()
         }
 
     def as_parameters(self, gradients: Tensors) -> Tensors:
-        parameters = {}
+        parameters: Tensors = {}
         for name, gradient in gradients.items():
-            joined = gradient.T if name.startswith("encoder") else gradient
+            joined = gradient.T if name.startswith("decoder") else gradient
             parameters |= {f"{name}.weight": joined[:, :-1], f"{name}.bias": joined[:, -1]}
         return parameters
 
@@ -83,16 +106,19 @@ class Vae(GradientRoundsModel):
         network = self.loaded(state).to(device, torch.float64)
         for name, (_, x, delta) in layer_terms(network, inputs, ones).items():
             sides = (delta[:, 0], torch.column_stack([x[:, 0], ones]))
-            wide, narrow = (side.cpu().numpy() for side in _wide_first(name, sides))
-            blocks[name] = Outer(Vectors(coefficients=wide), narrow)
+            narrow, wide = (side.cpu().numpy() for side in _narrow_first(name, sides))
+            blocks[name] = Outer(Vectors(None, narrow, np.eye(narrow.shape[1])), wide)
         return blocks
+
+    def pace(self, parameter: str) -> float:
+        return self.bias_pace if parameter.startswith("decoder") and "bias" in parameter else 1.0
 
     def scorer(self, state: Tensors) -> Scorer:
         return _VaeScorer(self.loaded(state).requires_grad_(False))
 
 
-def _wide_first(layer: str, output_and_input: tuple[Any, Any]) -> tuple[Any, Any]:
-    return output_and_input[::-1] if layer.startswith("encoder") else output_and_input
+def _narrow_first(layer: str, output_and_input: tuple[Any, Any]) -> tuple[Any, Any]:
+    return output_and_input[::-1] if layer.startswith("decoder") else output_and_input
 
 
 class _VaeScorer(Scorer):

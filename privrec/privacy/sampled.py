@@ -44,7 +44,7 @@ def sampled_epsilon(history: History, delta: float) -> Answer:
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         coarse = max(float(accountant.get_epsilon(delta, _ORDERS)), 0.0)
         tight = _prv_epsilon(history, delta, coarse)
-    answer = Answer(tight, "prv") if 0 <= tight <= coarse else Answer(coarse, "rdp")
+    answer = Answer(max(tight, 0.0), "prv") if -1 < tight <= coarse else Answer(coarse, "rdp")
     if len(history) == 1:
         multiplier, rate, steps = history[0]
         _known.setdefault((multiplier, rate, delta), {})[steps] = answer.epsilon

@@ -15,8 +15,7 @@ from privrec.privacy.queries import Tensors
 from privrec.runs.federation import Federation
 from privrec.runs.listing import KnownItems, Listed, list_users
 from privrec.runs.reranking import Reranker, build_reranker
-from privrec.runs.scoring import batches
-from privrec.runs.scoring import checked_scores as checked_scores
+from privrec.runs.scoring import batches, checked_scores
 
 #: Past this many users × items, as many users are judged as it allows, unless the settings say.
 MOST_SCORES = 2_000_000_000

@@ -121,6 +121,8 @@ class Release:
             "users": context.users,
             "noise": context.noise,
             "unit": context.unit,
+            "records": context.records,
+            "shards": context.shards,
             "rating_scale": context.rating_scale,
             "catalogue": texts,
         }
@@ -156,6 +158,8 @@ def load_release(folder: str | Path) -> Release:
             description["unit"],
             None if scale is None else (scale[0], scale[1]),
             privacy["mechanism"],
+            description.get("records", 0),
+            description.get("shards", 1),
         )
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(folder / "model.json", repr(error)) from None

@@ -6,13 +6,20 @@ from typing import Any
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from privrec.attacks.audit import ClientFinding, Subject, audit_client, largest_move
+from privrec.attacks.audit import (
+    ClientFinding,
+    Subject,
+    audit_client,
+    largest_move,
+    longest_gradient,
+)
 from privrec.core.errors import InputError
 from privrec.core.seeds import public_rng
 from privrec.core.settings import Settings
 from privrec.datasets.types import Dataset
 from privrec.engines.base import Nodes
 from privrec.engines.local import LocalGrid
+from privrec.models.records import RecordModel
 from privrec.runs.federation import Federation, federate, settings_for
 from privrec.runs.statement import privacy_statement
 from privrec.server.app import Progress
@@ -25,7 +32,7 @@ _STRICTER = 0.99
 
 _ASSUMPTIONS = {
     "gaussian-dp": "trials are independent, and the bound is the ε of a Gaussian trade-off curve "
-    "through the measured error rates, which is the curve that the claim rests on",
+    "through the measured error rates. The claimed curve is Gaussian, or has heavier tails",
     "clopper-pearson": "trials are independent",
 }
 
@@ -118,12 +125,14 @@ def _claims(subject: Subject, statement: dict[str, Any]) -> dict[int, float | No
 def _check_sensitivity(subject: Subject, federation: Federation) -> dict[str, Any] | None:
     """None where no model's word is taken: a whole client is clipped as one plain vector."""
     plan = subject.plan
-    if plan.mechanism == "none" or plan.unit == "client" or not plan.rounds:
+    if not subject.settings.noises_updates or plan.unit == "client" or not plan.rounds:
         return None
     rng = public_rng(subject.settings.seed_of_public_choices, "audit histories")
-    move = largest_move(
-        subject.model, federation.split.train, rng, trust_server=plan.mechanism == "secure"
-    )
+    model, train = subject.model, federation.split.train
+    if isinstance(model, RecordModel) and subject.trains_on_records:
+        move = longest_gradient(model, rng)
+    else:
+        move = largest_move(model, train, rng, trust_server=plan.mechanism == "secure")
     return {**asdict(move), "holds": move.holds}
 
 
@@ -164,6 +173,11 @@ def _notes(subject: Subject, clients: list[dict[str, Any]]) -> list[str]:
         left_out.append("the private choice of item ids")
     if left_out:
         notes.append(f"Part of the claim, but not of the trials: {' and '.join(left_out)}.")
+    if any(round_.query.sample_rate < 1 for round_ in rounds if round_.terms):
+        notes.append(
+            "The claim for sampled steps rests on a curve with heavier tails than the Gaussian, "
+            "and covers every step where the server sees only each round's change. Expect a gap."
+        )
     if settings.engine != "local":
         notes.append(f"The audit runs in this process, so --engine {settings.engine} is unused.")
     return notes

@@ -7,6 +7,7 @@ import numpy as np
 
 from privrec.attacks.audit.bounds import Sides, clopper_pearson_bound, gaussian_dp_bound
 from privrec.attacks.audit.canaries import Slots
+from privrec.attacks.audit.local_trials import LocalTrials
 from privrec.attacks.audit.probes import Probe
 from privrec.attacks.audit.rehearsal import Connect, Rehearsal, Subject
 from privrec.core.seeds import public_rng
@@ -46,38 +47,85 @@ def audit_client(
     progress: Callable[[int, int], None],
 ) -> ClientFinding:
     """Bounds that all hold together, but for a chance of `risk`."""
-    rehearsal = Rehearsal(subject, client, connect)
-    rounds, probes = rehearsal.rounds, rehearsal.probes
+    rng = public_rng(subject.settings.seed_of_public_choices, "audit", client)
+    rounds = [
+        round_
+        for round_ in subject.plan.rounds
+        if client in round_.weights and round_.query.noise != "exponential"
+    ]
     if not rounds:
         return ClientFinding((), {}, 0.0)
-    kind = rounds[0].query.noise if rounds[0].terms else None
-    each_risk = risk / len(probes) / (2 if kind == "gaussian" else 1)
+    play = _score_records if subject.trains_on_records else _score_sums
+    scored = play(subject, client, connect, trials, rng, progress)
+    is_gaussian = bool(rounds[0].terms) and rounds[0].query.noise == "gaussian"
+    each_risk = risk / len(scored) / (2 if is_gaussian else 1)
 
     def bounds(tuning: Sides, counted: Sides) -> Bounds:
         given = (tuning, counted, delta, each_risk)
-        gaussian = gaussian_dp_bound(*given) if kind == "gaussian" else None
+        gaussian = gaussian_dp_bound(*given) if is_gaussian else None
         return Bounds(clopper_pearson_bound(*given), gaussian)
 
-    rng = public_rng(subject.settings.seed_of_public_choices, "audit", client)
+    found = {probe: bounds(*sides) for probe, sides in scored.items()}
+    flawless = Sides(np.zeros(trials), np.ones(trials))
+    releases = tuple(round_.query.name for round_ in rounds)
+    return ClientFinding(releases, found, bounds(flawless, flawless).largest)
+
+
+def _score_sums(
+    subject: Subject,
+    client: int,
+    connect: Connect,
+    trials: int,
+    rng: np.random.Generator,
+    progress: Callable[[int, int], None],
+) -> dict[str, tuple[Sides, Sides]]:
+    """For each probe, the scores of the trials that tune and of those that count."""
+    rehearsal = Rehearsal(subject, client, connect)
+    first = rehearsal.rounds[0]
+    is_laplace = bool(first.terms) and first.query.noise == "laplace"
     runs = _lay_out(rehearsal, trials + trials // _COUNTED_PER_TUNING, rng)
     seen = _play(rehearsal, runs, progress)
     probe_of = np.concatenate([run.probe for run in runs])
     present = np.concatenate([run.present for run in runs])
-    found = {}
-    for index, probe in enumerate(probes):
+    scored = {}
+    for index, probe in enumerate(rehearsal.probes):
         centre, shift, noise = _expected(rehearsal, probe, client)
-        sides = [
-            (seen[(probe_of == index) & side] - centre) / noise for side in (~present, present)
-        ]
-        counted = Sides(*(side[:trials] for side in sides))
-        tuning = Sides(*(side[trials:] for side in sides))
-        scored = (
-            probe.scores(s, shift / noise, tuning, kind == "laplace") for s in (tuning, counted)
+        own = probe_of == index
+        tuning, counted = _set_apart((seen[own] - centre) / noise, present[own], trials)
+        scored[probe.name] = (
+            probe.scores(tuning, shift / noise, tuning, is_laplace),
+            probe.scores(counted, shift / noise, tuning, is_laplace),
         )
-        found[probe.name] = bounds(*scored)
-    flawless = Sides(np.zeros(trials), np.ones(trials))
-    releases = tuple(round_.query.name for round_ in rounds)
-    return ClientFinding(releases, found, bounds(flawless, flawless).largest)
+    return scored
+
+
+def _score_records(
+    subject: Subject,
+    client: int,
+    connect: Connect,
+    trials: int,
+    rng: np.random.Generator,
+    progress: Callable[[int, int], None],
+) -> dict[str, tuple[Sides, Sides]]:
+    local = LocalTrials(subject, client, connect)
+    slots = _shuffled(len(local.probes), trials + trials // _COUNTED_PER_TUNING, rng)
+    scores = local.scores(slots.probe, slots.present, progress)
+    return {
+        name: _set_apart(scores[slots.probe == index], slots.present[slots.probe == index], trials)
+        for index, name in enumerate(local.probes)
+    }
+
+
+def _set_apart(seen: np.ndarray, present: np.ndarray, trials: int) -> tuple[Sides, Sides]:
+    """The trials that tune, and those that count."""
+    sides = seen[~present], seen[present]
+    return Sides(*(side[trials:] for side in sides)), Sides(*(side[:trials] for side in sides))
+
+
+def _shuffled(probes: int, a_side: int, rng: np.random.Generator) -> Slots:
+    """In random order, so noise that varies along a tensor meets every probe and side alike."""
+    kinds = rng.permutation(np.repeat(np.arange(2 * probes), a_side))
+    return Slots(kinds // 2, kinds % 2 == 1)
 
 
 def _lay_out(rehearsal: Rehearsal, a_side: int, rng: np.random.Generator) -> list[Slots]:
@@ -90,9 +138,7 @@ def _lay_out(rehearsal: Rehearsal, a_side: int, rng: np.random.Generator) -> lis
     if rehearsal.unit == "client":
         empty = Slots(np.zeros(a_side, int), np.zeros(a_side, bool))
         return [empty, *[Slots(np.zeros(1, int), np.ones(1, bool))] * a_side]
-    # In random order, so that noise which varies along a tensor meets every probe and side alike.
-    kinds = rng.permutation(np.repeat(np.arange(2 * len(rehearsal.probes)), a_side))
-    return [Slots(kinds // 2, kinds % 2 == 1)]
+    return [_shuffled(len(rehearsal.probes), a_side, rng)]
 
 
 def _play(

@@ -39,6 +39,12 @@ class Subject:
     model: Model
     plan: PrivacyPlan
 
+    @property
+    def trains_on_records(self) -> bool:
+        """Whether clients flip cells or take local steps, and so send no clipped sums."""
+        rounds = self.plan.rounds
+        return self.plan.mechanism == "ldp" or any(each.query.local_steps for each in rounds)
+
 
 class Rehearsal:
     """Plants canaries on one client, and shows what the stated adversary sees of them."""
@@ -101,7 +107,7 @@ class Rehearsal:
             )
             for client in {client for round_ in self.rounds for client in round_.weights}
         }
-        host = _CanaryHost(settings, context.catalogue, None, shards, None, canary_job=self._job)
+        host = CanaryHost(settings, context.catalogue, None, shards, None, canary_job=self._job)
         self._clients = {client: _Witness(client, host) for client in shards}
 
     def _observe(self, number: int, round_: RoundPlan, nodes: list[Node]) -> np.ndarray:
@@ -140,7 +146,7 @@ class Rehearsal:
 
 
 @dataclass(kw_only=True)
-class _CanaryHost(Host):
+class CanaryHost(Host):
     canary_job: Job
 
     def job(self, config: RoundConfig) -> Job:

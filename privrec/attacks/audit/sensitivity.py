@@ -36,10 +36,12 @@ class LargestMove:
     pairs_tried: int
     #: The largest ratio in each release.
     by_release: dict[str, float]
+    #: How far past 1 rounding alone could take the ratio.
+    rounding: float = _ROUNDING
 
     @property
     def holds(self) -> bool:
-        return self.ratio <= 1 + _ROUNDING
+        return self.ratio <= 1 + self.rounding
 
 
 def largest_move(

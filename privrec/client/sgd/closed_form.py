@@ -22,7 +22,7 @@ def add_closed_form(
     totals: dict[str, torch.Tensor],
 ) -> None:
     layers = layer_terms(network, inputs, weights)
-    norms = sum(_squared_norms(*terms) for terms in layers.values()) ** 0.5
+    norms = torch.stack([_squared_norms(*terms) for terms in layers.values()]).sum(0).sqrt()
     scales = clip_norm / norms.clamp(min=clip_norm)
     counted = None if norms.isfinite().all() else norms.isfinite()
     for name, (layer, x, delta) in layers.items():

@@ -21,7 +21,7 @@ from privrec.models.pairs.model import PairModel
 from privrec.privacy.queries import Tensors
 
 #: The user table, the item table and the dense parameters as one row; or something of each.
-Three = tuple[np.ndarray, np.ndarray, np.ndarray]
+Three = tuple[np.ndarray, ...]
 
 
 def compiled_steps(

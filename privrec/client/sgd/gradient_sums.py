@@ -61,7 +61,9 @@ class ThroughOpacus:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # about its hooks
             (self._module(*inputs) @ weights).backward()
         samples = self._clipper.grad_samples
-        is_finite = sum(each.flatten(1).square().sum(1) for each in samples).isfinite()
+        is_finite = (
+            torch.stack([each.flatten(1).norm(dim=1) for each in samples]).norm(dim=0).isfinite()
+        )
         for parameter, each in zip(self._trained.values(), samples, strict=True):
             parameter.grad_sample = each[is_finite]  # type: ignore[attr-defined]
         if is_finite.any():

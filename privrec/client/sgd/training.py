@@ -24,13 +24,8 @@ def take_steps(
     if {name: tensor.shape for name, tensor in shared.items()} != model.shared_shapes:
         raise ValueError("the state does not have this model's shared parameters")
     batches, before = draw_batches(model, data, steps, rng), {**kept, **shared}
-    # Noise can be deferred under plain SGD only, and a subclass may have a network of its own.
-    is_built_in = isinstance(model, PairModel) and type(model).network is PairModel.network
-    if (
-        isinstance(model, PairModel)
-        and is_built_in
-        and (model.recipe.optimiser, device) == ("sgd", "cpu")
-    ):
+    # Noise can be deferred under plain SGD only.
+    if PairModel.is_built_in(model) and (model.recipe.optimiser, device) == ("sgd", "cpu"):
         from privrec.client.sgd.compiled_steps import compiled_steps
 
         after = compiled_steps(model, before, batches, steps, rng)

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 import numpy as np
 from scipy import sparse
@@ -11,6 +11,8 @@ from privrec.datasets.types import Histories
 from privrec.models.contract import Scorer
 from privrec.models.gradient_rounds import GradientRoundsModel, history_hashes
 from privrec.models.pairs.layout import ITEMS, USERS, Layout
+from privrec.models.pairs.tuning import Tuning
+from privrec.models.records import Recipe
 from privrec.privacy.blocks import Block, Contributions, Outer, Vectors
 from privrec.privacy.queries import Query, Tensors
 
@@ -20,26 +22,36 @@ if TYPE_CHECKING:
 #: A device fits its user's row in so many steps on so many records; in fewer during training.
 _FIT_STEPS, _ROUGH_FIT_STEPS, _FIT_RECORDS = 30, 12, 48
 _TOWER_VALUES_AT_ONCE = 2**18
+_DENSE_PACE = 0.2
 
 
 class PairModel(GradientRoundsModel):
+    tuning: ClassVar[Tuning]
     #: The standard deviation of the initial factors.
     initial_std = 0.1
     #: The length of a device's first step on its user's row, and the ridge on that row.
-    fit_rate, fit_ridge = 0.5, 1.0
+    fit_rate, fit_ridge = 0.2, 1.0
     most_dense_rate = 0.01
 
     @abstractmethod
-    def choose_layout(self) -> Layout: ...
+    def choose_layout(self, factors: int) -> Layout: ...
 
     @cached_property
     def layout(self) -> Layout:
-        return self.choose_layout()
+        return self.choose_layout(self.options.dim or self.tuning.choose_factors(self.context))
+
+    def default_recipe(self) -> Recipe:
+        return self.tuning.recipe(self.context, self.options)
 
     def network(self, users: int) -> "torch.nn.Module":
         from privrec.models.pairs.network import PairNetwork
 
         return PairNetwork(self.layout, users, len(self.context.catalogue))
+
+    @staticmethod
+    def is_built_in(model: object) -> TypeGuard["PairModel"]:
+        """Whether the compiled loops compute this model. A subclass may have its own network."""
+        return isinstance(model, PairModel) and type(model).network is PairModel.network
 
     def local_rate(self, parameter: str) -> float:
         """Every record moves the dense parameters, so a rate that suits a row would wreck them."""
@@ -72,6 +84,11 @@ class PairModel(GradientRoundsModel):
         tower = gradients.get("tower", nothing).reshape(len(factors), -1)
         dense = self.layout.unpack(gradients.get("dense", nothing))
         return {ITEMS: np.hstack([factors, tower]), **dense}
+
+    def pace(self, parameter: str) -> float | np.ndarray:
+        if parameter != ITEMS:
+            return _DENSE_PACE
+        return np.where(np.arange(self.layout.row_width) == self.layout.factors, self.bias_pace, 1)
 
     def contributions(
         self, query: Query, state: Tensors, histories: Histories, device: str
@@ -124,7 +141,9 @@ class PairModel(GradientRoundsModel):
     def scorer(self, state: Tensors) -> Scorer:
         return _PairScorer(self, state)
 
-    def _for_devices(self, state: Tensors, histories: Histories) -> tuple:
+    def _for_devices(
+        self, state: Tensors, histories: Histories
+    ) -> tuple[np.ndarray, np.ndarray, Any, np.ndarray]:
         """The item table, the dense parameters, the histories and each user's shift."""
         layout, matrix = self.layout, histories.matrix
         found = {name: state[name].shape for name in self.shared_shapes}

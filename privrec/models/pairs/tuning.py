@@ -1,0 +1,91 @@
+"""How the pair models train by default. It all follows from public values.
+
+Rates are stated for one record's gradient, and penalties as a ridge on the summed loss. Unlike
+their forms on a batch's mean, these hold from one batch size or data set to the next.
+"""
+
+from dataclasses import dataclass, replace
+
+from privrec.models.contract import PublicContext
+from privrec.models.records import Recipe, RecordOptions, default_batch_size, epoch_records
+
+#: Under `dp-sgd`, factors = this × (records an item, over the noise) to this power.
+_FACTORS_BY_CLARITY = 0.3, 0.76
+#: The rate falls as the noise to this power.
+_RATE_BY_NOISE = 0.5
+#: Under `client` and `secure`, factors = this × √(users over the noise and √items).
+_FACTORS_BY_USERS = 1.2
+_PATIENCE = 8
+
+
+@dataclass(frozen=True)
+class Tuning:
+    factors: int
+    negatives: int
+    rate: float
+    ridge: float
+    #: Under `dp-sgd`: the rate at a noise of 1, the ridge and the clip norm.
+    private_rate: float
+    private_ridge: float
+    clip_norm: float
+
+    def choose_factors(self, context: PublicContext) -> int:
+        items, noise = len(context.catalogue), context.noise
+        if not noise:
+            return self.factors
+        if context.mechanism == "dp-sgd":
+            scale, power = _FACTORS_BY_CLARITY
+            wanted = scale * (context.records / items / noise) ** power
+        elif context.mechanism == "ldp":
+            wanted = 4 / _cell_noise(context)
+        else:
+            wanted = _FACTORS_BY_USERS * (context.users / noise / items**0.5) ** 0.5
+        return round(min(max(wanted, 2), self.factors))
+
+    def recipe(self, context: PublicContext, options: RecordOptions) -> Recipe:
+        if context.mechanism in ("client", "secure"):
+            return Recipe(15, learning_rate=0.2, clip_norm=0.01, negatives=self.negatives)
+        # The mean of many clients' changes is a short step, so they take more rounds.
+        recipe = Recipe(round(24 * context.shards**0.2), optimiser="sgd", negatives=self.negatives)
+        rate, ridge, last_rate = self.rate, self.ridge, 0.05
+        records = epoch_records(
+            context, "interaction", options.cells_per_user or recipe.cells_per_user
+        )
+        if context.mechanism == "none":
+            recipe = replace(recipe, patience=_PATIENCE)
+        elif context.mechanism == "dp-sgd":
+            batch_size = default_batch_size(records, context.shards, steps=80)
+            recipe = replace(recipe, rounds=20, batch_size=batch_size, clip_norm=self.clip_norm)
+            wanted = (
+                self.private_rate * context.shards**0.5 / max(context.noise, 0.3) ** _RATE_BY_NOISE
+            )
+            clipped_by = self.clip_norm / (options.clip_norm or self.clip_norm)
+            rate, ridge, last_rate = min(wanted * clipped_by, 2 * rate), self.private_ridge, 0.35
+        else:
+            noise = _cell_noise(context)
+            # Corrected flips give each sampled cell about this much more weight.
+            weight = (
+                1
+                + 2
+                * noise**2
+                / (1 + 4 * noise**2) ** 0.5
+                * len(context.catalogue)
+                * context.users
+                / records
+            )
+            rate, ridge = rate / 2 / weight, ridge * (1 + 4 * noise)
+        batch_size, rounds = (
+            options.batch_size or recipe.batch_size,
+            options.rounds or recipe.rounds,
+        )
+        learning_rate = options.learning_rate or rate * batch_size
+        # On a few records a step could otherwise shrink a row past zero.
+        weight_decay = min(ridge / max(records, 1), 0.5 / learning_rate / context.shards)
+        rate_decay = last_rate ** (1 / rounds)
+        return replace(
+            recipe, learning_rate=learning_rate, weight_decay=weight_decay, rate_decay=rate_decay
+        )
+
+
+def _cell_noise(context: PublicContext) -> float:
+    return context.noise / context.users**0.5
