@@ -16,6 +16,7 @@ from privrec.client.devices import Placement
 from privrec.client.host import Host
 from privrec.core.messages import CLIENT_FAILED, KEPT, from_record, to_record
 from privrec.engines.deadline import Overdue, deadline
+from privrec.engines.threads import blas_threads, exact_threads
 from privrec.privacy.ledger import Ledger
 from privrec.privacy.queries import Tensors
 
@@ -60,9 +61,11 @@ class Nodes:
     def state(self, client: int) -> RecordDict:
         return self._contexts[FIRST_NODE_ID + client].state
 
-    def answer(self, message: Message, timeout: float | None = None) -> Message:
+    def answer(
+        self, message: Message, timeout: float | None = None, threads: int | None = None
+    ) -> Message:
         try:
-            with deadline(timeout):
+            with exact_threads(threads), deadline(timeout):
                 return self._app(message, self._contexts[message.metadata.dst_node_id])
         except Overdue:
             return Message(Error(CLIENT_FAILED, overdue(timeout)), reply_to=message)
@@ -72,6 +75,9 @@ class Nodes:
 
 class DirectGrid(Grid):
     """A Grid that hands messages straight to its clients, with no SuperLink to poll."""
+
+    #: While set, clients compute on exactly this many threads.
+    held_threads: int | None = None
 
     def __init__(self, clients: int) -> None:
         self._node_ids = range(FIRST_NODE_ID, FIRST_NODE_ID + clients)
@@ -89,6 +95,10 @@ class DirectGrid(Grid):
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
         """One reply for each message, in the same order."""
+
+    def client_threads(self) -> int:
+        """The BLAS threads that a client computes on, unless they are held."""
+        return blas_threads()
 
     def node_state(self, client: int) -> RecordDict:
         """The client's `Context.state`, as of its last reply."""

@@ -42,7 +42,7 @@ class LocalGrid(DirectGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        replies = [self._nodes.answer(message, timeout) for message in messages]
+        replies = [self._nodes.answer(message, timeout, self.held_threads) for message in messages]
         for reply in replies:
             # All clients share one disk here, so leaving this one out would not help.
             if reply.has_error() and reply.error.code == CANNOT_RECORD:

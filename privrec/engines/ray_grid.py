@@ -57,6 +57,9 @@ class RayGrid(DirectGrid):
     def close(self) -> None:
         self._pool.close()
 
+    def client_threads(self) -> int:
+        return self._pool.threads
+
     def node_state(self, client: int) -> RecordDict:
         return self._states[client]
 
@@ -85,7 +88,7 @@ class RayGrid(DirectGrid):
         messages = [message for _, message in errand.waiting][errand.delivered : reach]
         asked = {_client(each) for each in messages if each.metadata.message_type != PROFILE}
         news = {client: self._all_about(client) for client in asked - post.briefed}
-        call = post.actor.answer.remote(messages, news, timeout)
+        call = post.actor.answer.remote(messages, news, timeout, self.held_threads)
         errand.delivered, post.briefed = reach, post.briefed | asked
         errand.due = time.monotonic() + (timeout or math.inf) + REPORT_SECONDS + _GRACE_SECONDS
         return call

@@ -69,7 +69,7 @@ class WorkerPool:
         for idle in [post for post in self.posts if not post.clients]:
             ray.kill(idle.actor)
             self.posts.remove(idle)
-        _wait_for([self._load(post) for post in self.posts])
+        self.threads: int = max(_wait_for([self._load(post) for post in self.posts]))
 
     def _fill_gpus(self, gpu_count: int, fraction: float) -> list[list[Post]]:
         """The workers on each GPU. Ray chooses a worker's GPU, so fill them all, and then ask."""

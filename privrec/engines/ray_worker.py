@@ -13,6 +13,7 @@ from privrec.client.host import Host
 from privrec.core.cores import limited_cores
 from privrec.engines.base import FIRST_NODE_ID, Nodes
 from privrec.engines.ray_session import worker_placement
+from privrec.engines.threads import blas_threads
 from privrec.privacy.ledger import Pages
 
 #: After this long a worker hands in the replies that it has, which shows that it is not stuck.
@@ -34,16 +35,22 @@ class Worker:
         gpu = worker_placement().gpu
         return ray.get_runtime_context().get_node_id(), len(gpu), gpu
 
-    def load(self, host: Host, clients: int, threads: int | None) -> None:
+    def load(self, host: Host, clients: int, threads: int | None) -> int:
+        """Take some of the federation's `clients`. Returns the threads that they compute on."""
         self._for_life = ExitStack()
         self._for_life.enter_context(limited_cores(threads))
         self._nodes = Nodes.of(host, dict.fromkeys(host.shards, worker_placement()), clients)
         self._waiting: deque[Message] = deque()
         #: How many records of each client's ledger the driver has.
         self._shared: dict[int, tuple[int, int]] = {}
+        return blas_threads()
 
     def answer(
-        self, messages: list[Message], news: dict[int, News], timeout: float | None
+        self,
+        messages: list[Message],
+        news: dict[int, News],
+        timeout: float | None,
+        threads: int | None,
     ) -> list[tuple[Message, News | None]]:
         """Replies to the first of the messages that wait. Call it again for the others."""
         for client, each in news.items():
@@ -53,16 +60,18 @@ class Worker:
         self._waiting += messages
         due, answers = time.monotonic() + REPORT_SECONDS, []
         while self._waiting:
-            answers.append(self._answer(self._waiting.popleft(), timeout))
+            answers.append(self._answer(self._waiting.popleft(), timeout, threads))
             if time.monotonic() > due:
                 break
         return answers
 
-    def _answer(self, message: Message, timeout: float | None) -> tuple[Message, News | None]:
+    def _answer(
+        self, message: Message, timeout: float | None, threads: int | None
+    ) -> tuple[Message, News | None]:
         client = message.metadata.dst_node_id - FIRST_NODE_ID
         state = self._nodes.state(client)
         before = dict(state)
-        reply = self._nodes.answer(message, timeout)
+        reply = self._nodes.answer(message, timeout, threads)
         if client not in self._shared:  # it has only been asked for its profile
             return reply, None
         charges, secret = self._shared[client]

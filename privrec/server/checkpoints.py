@@ -37,6 +37,10 @@ def checkpoint_of(strategy: RecommenderStrategy, done: int, state: Tensors) -> C
     }
 
 
+def releases_left(checkpoint: Checkpoint) -> set[str]:
+    return {name for name, _, _ in checkpoint["schedule"][checkpoint["done"] :]}
+
+
 def restore(strategy: RecommenderStrategy, checkpoint: Checkpoint) -> Tensors:
     """Put a prepared strategy back where it was. Returns the model's state."""
     if checkpoint["schedule"] != _schedule(strategy):

@@ -3,6 +3,7 @@
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,18 @@ from privrec.core.errors import InputError
 from privrec.core.files import damaged, read_json, sync, write_json, writing
 from privrec.core.snapshots import read_snapshot, write_snapshot
 from privrec.engines.base import DirectGrid
+from privrec.engines.threads import blas_threads, exact_threads
 from privrec.privacy.ledger import Ledger, ledger_path, remove_secrets
 from privrec.runs.claiming import INPUTS
 from privrec.runs.federation import Federation
 from privrec.runs.folder import LEDGER, PRIVATE
-from privrec.server.checkpoints import Checkpoint
+from privrec.server.checkpoints import Checkpoint, releases_left
 from privrec.strategies.unmasked import UnmaskedSums
 from privrec.studies.fingerprints import array_digest, dataset_digest
 
 INPUTS_FORMAT = 1
 CHECKPOINT = "private/checkpoint"
+_THREADS = "threads.json"
 #: Files may move, as what they hold is compared.
 _NOT_COMPARED = {*EngineSettings.model_fields, "data", "items", "budgets"}
 #: Training runs this many times as long as the last checkpoint took, before the next is written.
@@ -79,6 +82,8 @@ class Checkpoints:
         self.earlier: Checkpoint | None = None
         #: The training time that the checkpoint to go on from stands for.
         self.seconds_before = 0.0
+        #: The releases that some client has already paid for.
+        self._charged: set[str] = set()
         if (folder / PRIVATE / INPUTS).exists():
             check_same_inputs(folder / PRIVATE, federation)
             self._load(federation)
@@ -90,17 +95,47 @@ class Checkpoints:
             sync(folder / PRIVATE)
             sync(folder)
         self.sums = UnmaskedSums(self._path.with_name("sums.jsonl"))
+        self._held = ExitStack()
+        self._hold_threads()
         self._opened = time.monotonic()
         self._due = self._opened + _TRAINING_PER_CHECKPOINT * _FIRST_GUESS_SECONDS
 
     def offer(self, checkpoint: Callable[[], Checkpoint], *, is_needed: bool) -> None:
-        began = time.monotonic()
-        if began < self._due and not is_needed:
+        if self._grid.held_threads and not self._charged & releases_left(checkpoint()):
+            self._write(checkpoint())
+            self._record_threads()
+            self.close()
+        elif is_needed or time.monotonic() >= self._due:
+            self._write(checkpoint())
+
+    def close(self) -> None:
+        self._held.close()
+        self._grid.held_threads = None
+
+    def _hold_threads(self) -> None:
+        """Rounds that were paid for must repeat to the last bit, so they get their old threads."""
+        self._threads = {"server": blas_threads(), "clients": self._grid.client_threads()}
+        path = self._path.with_name(_THREADS)
+        if not (self._charged and path.exists()):
+            self._record_threads()
             return
+        stored = read_json(path, INPUTS_FORMAT)
+        if not all(isinstance(stored.get(side), int) for side in self._threads):
+            raise damaged(path, "it lacks a part")
+        if any(stored[side] != count for side, count in self._threads.items()):
+            self._held.enter_context(exact_threads(stored["server"]))
+            self._grid.held_threads = stored["clients"]
+
+    def _record_threads(self) -> None:
+        with writing(path := self._path.with_name(_THREADS)):
+            write_json(path, {"format_version": INPUTS_FORMAT, **self._threads}, owner_only=True)
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        began = time.monotonic()
         written = (*self._ledgers.iterdir(), *self._path.parent.glob("*.jsonl"))
         private = self._ledgers.parent
         content = {
-            "server": checkpoint(),
+            "server": checkpoint,
             "kept": self._grid.kept(),
             "lengths": {str(path.relative_to(private)): path.stat().st_size for path in written},
             "seconds": self.seconds_before + began - self._opened,
@@ -128,4 +163,5 @@ class Checkpoints:
         settings = federation.settings
         for client, epsilon in enumerate(federation.budgets):
             if (path := ledger_path(self._ledgers, client)).exists():
-                Ledger(path, epsilon, settings.delta, settings.unit).pages()
+                lines = Ledger(path, epsilon, settings.delta, settings.unit).pages().charges
+                self._charged.update(line["release"] for line in lines[1:])

@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from privrec.core.cores import limited_cores
@@ -79,8 +79,8 @@ def run(
         with open_grid(host_of(federation, folder.absolute() / LEDGER)) as grid:
             stack.enter_context(claimed(folder, overwrite, resume))  # once the engine has started
             begun()
-            checkpoints = Checkpoints(folder, federation, grid)
-            trained = train_on(grid, federation, progress, checkpoints)
+            with closing(Checkpoints(folder, federation, grid)) as checkpoints:
+                trained = train_on(grid, federation, progress, checkpoints)
         return finish_run(folder, federation, trained, started - checkpoints.seconds_before)
 
 

@@ -6,7 +6,7 @@ import pytest
 import ray
 from helpers import federation, small_dataset
 from ray.cluster_utils import Cluster
-from runs_on_disk import PYTHONPATH, assert_same_run, charges
+from runs_on_disk import PYTHONPATH, assert_same_run, charges, stop_after
 
 import privrec
 from privrec import Settings
@@ -14,6 +14,7 @@ from privrec.datasets import Histories
 from privrec.engines import ray_grid
 from privrec.engines.ray_grid import RayGrid
 from privrec.engines.ray_session import keep_ray_local
+from privrec.studies import resuming
 from privrec.studies.training import host_of, train_on
 
 JOB = {"model": "faulty:Faulty", "rounds": 3, "clients": 4, "seed": 1, "gpus": "none"}
@@ -77,6 +78,24 @@ def test_a_client_that_hangs_or_kills_its_worker_takes_no_other_with_it(tmp_path
         {"2": "its Ray worker gave no reply (ActorDiedError)"},
         {},
     ]
+
+
+def test_user_rows_outlive_their_workers_and_their_driver(tmp_path, monkeypatch):
+    monkeypatch.setattr(resuming, "_TRAINING_PER_CHECKPOINT", 0)
+    job = {"model": "bpr", "privacy": "ldp", "dim": 4, "rounds": 4, "clients": 2, "cores": 1}
+    deliver, killed = RayGrid.send_and_receive, []
+
+    def killing(grid, messages, timeout):
+        if messages[0].content.get("config", {}).get("server-round") == 3 and not killed:
+            killed.append(ray.kill(grid._pool.posts[0].actor))
+        return deliver(grid, messages, timeout=timeout)
+
+    monkeypatch.setattr(RayGrid, "send_and_receive", killing)
+    for engine, last in (("local", 1), ("ray", 3)):
+        with pytest.raises(KeyboardInterrupt):
+            run(tmp_path / "run", engine, stop_after(last), **job)
+    assert killed
+    assert_same_run(run(tmp_path / "run", "local", **job), run(tmp_path / "whole", "local", **job))
 
 
 def test_a_run_outlives_a_whole_machine(cluster):

@@ -23,6 +23,9 @@ JOBS = {
         "settings": {**STEPS, "privacy": "client", "private_items": 0.3, "epsilon": 30}
     },
     "ldp, unseeded": {"settings": {**STEPS, "privacy": "ldp", "seed": None}},
+    "dp-sgd": {
+        "settings": {"model": "bpr", "privacy": "dp-sgd", "rounds": 3, "dim": 4, "gpus": "none"}
+    },
     "none, overwriting": {"settings": {**STEPS, "privacy": "none"}, "overwrite": True},
 }
 

@@ -7,11 +7,13 @@ import pytest
 from command_line import privrec_command
 from helpers import COUNTS, small_dataset
 from runs_on_disk import assert_same_run, charges, stop_after
+from threadpoolctl import threadpool_limits
 
 import privrec
 from privrec import InputError, Settings
 from privrec.core import snapshots
 from privrec.core.snapshots import read_snapshot, write_snapshot
+from privrec.engines.threads import blas_threads
 from privrec.strategies import RecommenderStrategy
 from privrec.studies import resuming
 
@@ -50,6 +52,23 @@ def test_the_servers_own_state_comes_back(tmp_path, changes, after):
     run(tmp_path / "run", settings, resume=True, progress=lambda done, _: seen.append(done))
     assert seen[0] == after
     assert_same_run(tmp_path / "run", run(tmp_path / "whole", settings))
+
+
+def test_rounds_that_were_paid_for_repeat_on_their_old_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(resuming, "_TRAINING_PER_CHECKPOINT", 1e9)
+    settings, seen = {**STEPS, "model": "faulty:RoundsByThreads"}, []
+    with threadpool_limits(2, user_api="blas"):
+        interrupt(tmp_path / "run", settings)
+        whole = run(tmp_path / "whole", settings)
+        # The second stop shows that the new count was recorded, along with a checkpoint.
+        interrupt(tmp_path / "run", {**settings, "cores": 1}, 4, resume=True)
+        run(
+            tmp_path / "run", settings, resume=True, progress=lambda *_: seen.append(blas_threads())
+        )
+    assert seen == [1, 1, 2, 2, 2]
+    assert charges(tmp_path / "run") == charges(whole)
+    resumed = privrec.load_run(tmp_path / "run").release.state["counts"]
+    np.testing.assert_allclose(resumed, whole.release.state["counts"], atol=1e-6)
 
 
 def test_a_run_that_has_finished_is_returned_and_one_that_has_not_begun_is_begun(tmp_path):
@@ -113,6 +132,7 @@ def later_format(path):
         "inputs.json",
         "checkpoint/state.safetensors",
         "checkpoint/sums.jsonl",
+        "checkpoint/threads.json",
         "ledger/client-1.jsonl",
         "ledger/client-1.secret",
     ],

@@ -10,6 +10,7 @@ import numpy as np
 from plug_ins import Counts, CountsOptions
 
 from privrec.client.client import Client
+from privrec.engines.threads import blas_threads
 
 
 class FaultyOptions(CountsOptions):
@@ -23,6 +24,14 @@ class FaultyOptions(CountsOptions):
 
 class Faulty(Counts):
     options_type = FaultyOptions
+
+
+class RoundsByThreads(Counts):
+    """Its sums change a little with the number of threads, as a large product's do."""
+
+    def contributions(self, query, state, histories, device):
+        nudged = {"counts": state["counts"] + 1e-9 * blas_threads()}
+        return super().contributions(query, nudged, histories, device)
 
 
 def _forbid(folder):
