@@ -50,7 +50,9 @@ def _against_epsilon(
                 name, index = counted(sweep[0].clients, "client"), counts.index(sweep[0].clients)
             lines += plotting.sweep_line(bench, name, Look.number(index), sweep, metric.key)
         if lines and first.guarantee:
-            title = f"{first.method} · " * by_clients + first.guarantee.mechanism
+            title = (
+                f"{first.method} · " if by_clients else "privacy: "
+            ) + first.guarantee.mechanism
             title += "" if by_clients else plotting.clients_note(bench, first)
             lines += plotting.popularity_level(bench, metric.key)
             panels.append(Plot(title, plotting.epsilon_label(first), label, lines, "log"))

@@ -16,7 +16,7 @@ from privrec.studies.report.metric_names import (
     Metric,
     number,
 )
-from privrec.studies.report.page import DASHES, MARKERS, Bar, Bars, Chart, Line, Look, Plot
+from privrec.studies.report.page import COLOURS, DASHES, Bar, Bars, Chart, Line, Look, Plot
 from privrec.studies.report.points import Bench, Point, grouped
 
 _FEWEST_FOR_A_TREND = 3
@@ -97,8 +97,11 @@ def series_of(bench: Bench, points: Sequence[Point]) -> list[tuple[str, Look, li
     series = []
     for (method, kind), members in grouped(points, lambda p: (p.method, p.guarantee)).items():
         assert kind
-        index, colour = kinds.index(kind), Look.number(bench.methods.index(method)).colour
-        look = Look(colour, MARKERS[index % len(MARKERS)], DASHES[index % len(DASHES)])
+        place, index = bench.methods.index(method), kinds.index(kind)
+        # Where guarantees do not need the shapes, or colours run out, methods get them too.
+        shape = place if len(kinds) == 1 else index + len(kinds) * (place // len(COLOURS))
+        dash = DASHES[index % len(DASHES)]
+        look = Look(Look.number(place).colour, Look.number(shape).marker, dash)
         alike = [other for other in kinds if other and other.mechanism == kind.mechanism]
         label = f"{method} · {kind.mechanism}"
         label += f" per {kind.unit}" * (len({other.unit for other in alike}) > 1)

@@ -36,7 +36,8 @@ _STYLE = {
 #: No dates, so that the same figures give the same bytes.
 _METADATA = {"svg": {"Date": None}, "pdf": {"CreationDate": None}, "png": {}}
 _PAGE_WIDTH = 10.6
-_LEAST_WIDTH = 4.0
+_LEAST_WIDTH, _LEAST_MAP_WIDTH = 4.0, 1.15
+_LEGEND_ROWS = 6
 _PAD = 0.12
 #: A plot's width and height, by how many stand side by side.
 _PLOT_SIZES = {1: (4.6, 2.8), 2: (3.5, 2.4), 3: (2.5, 1.85), 4: (1.72, 1.55)}
@@ -74,15 +75,15 @@ def _figure(chart: Chart) -> Figure:
     columns = math.ceil(count / rows)
     entries = _legend(chart.panels)
     widest = max(map(width_of, (label for label, _ in entries)), default=0) + 0.55
-    width = max(columns * step, widest + 2 * _PAD, _LEAST_WIDTH)
+    wanted = min(math.ceil(len(entries) / _LEGEND_ROWS), int(_PAGE_WIDTH / widest))
+    width = max(columns * step, wanted * widest + 2 * _PAD, _LEAST_WIDTH)
     across = max(1, min(len(entries), int((width - _PAD) / widest)))
     if sum(width_of(label) + 0.55 for label, _ in entries) < width:
         across = max(1, len(entries))
     heading = fitted(chart.title, int(width / CHARACTER / 1.35), 3)
     titles = [fitted(panel.title, int(inner / CHARACTER / 1.1), 3) for panel in chart.panels]
     legend_top = _PAD + 1.25 * LINE * _lines(heading)
-    entry_height = LINE * max((_lines(label) for label, _ in entries), default=0) + 0.04
-    tops, height = [], legend_top + math.ceil(len(entries) / across) * entry_height + _PAD
+    tops, height = [], legend_top + math.ceil(len(entries) / across) * (LINE + 0.03) + _PAD
     for start in range(0, count, columns):
         tops.append(height + _PAD + LINE * max(map(_lines, titles[start : start + columns])))
         height = tops[-1] + max(box.height + box.below for box in boxes[start : start + columns])
@@ -127,7 +128,7 @@ def _box(panel: Panel, count: int) -> _Box:
     row_height = LINE * max(map(_lines, rows)) + 0.08
     if isinstance(panel, HeatMap):
         columns = painters.column_labels(panel)
-        cell = max(0.45, max(map(width_of, columns)) + _PAD)
+        cell = max(0.45, max(map(width_of, columns)) + _PAD, _LEAST_MAP_WIDTH / len(columns))
         below = 0.2 + LINE * (max(map(_lines, columns)) + bool(panel.x_label))
         return _Box(left, cell * len(columns), (row_height + 0.04) * len(rows), below)
     row_height = max(row_height, 0.125 * len(panel.bars) + 0.08)
@@ -142,4 +143,4 @@ def _legend(panels: Sequence[Panel]) -> list[tuple[str, Artist]]:
             entries.setdefault(line.label, Line2D([], [], **painters.line_style(line.look)))
         for bar in panel.bars if isinstance(panel, Bars) else ():
             entries.setdefault(bar.label, Patch(color=bar.colour))
-    return [(fitted(label, 48, 2), handle) for label, handle in entries.items() if label]
+    return [(fitted(label, 72, 1), handle) for label, handle in entries.items() if label]

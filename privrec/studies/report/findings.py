@@ -53,8 +53,8 @@ def group_words(point: Point, plain: Point | None) -> str:
         return ""
     (worst, share), *others = shares.items()
     users = point.result["groups"][worst]["users"]
-    if share >= 1:
-        text = f"no group of users lost accuracy: {worst} users gained least, with {share:.0%} of"
+    if round(share, 2) >= 1:
+        text = f"no group of users lost accuracy: {worst} users kept least, at {share:.0%} of"
     else:
         text = f"{worst} users lost most: they keep {share:.0%} of"
     rest = " and ".join(f"{value:.0%} for {group}" for group, value in others)

@@ -23,6 +23,8 @@ def fitted(text: str, characters: int, lines: int) -> str:
         parts.append(part)
     wrapped = [row for part in parts for row in textwrap.wrap(part, characters)]
     if len(wrapped) > lines:
+        wrapped = textwrap.wrap(text, characters)
+    if len(wrapped) > lines:
         half = (characters * lines - 1) // 2
         text = f"{text[:half]}…{text[-half:]}" if len(text) > characters * lines else text
         wrapped = [text[start : start + characters] for start in range(0, len(text), characters)]
@@ -36,6 +38,10 @@ def width_of(text: str) -> float:
     return CHARACTER * max((sum(map(width, line)) for line in text.splitlines()), default=0)
 
 
+def tick_label(value: float) -> str:
+    return f"{value:g}" if value < 1e4 else f"{value:.2g}".replace("e+0", "e").replace("e+", "e")
+
+
 def log_ticks(values: Collection[float], inches: float) -> list[float]:
     """The values themselves if they are round, or else round numbers; as many as have room."""
     low, high = min(values), max(values)
@@ -46,7 +52,7 @@ def log_ticks(values: Collection[float], inches: float) -> list[float]:
         candidates = [low, high, *sorted(values, key=lambda x: (x not in round_ones, x))]
     per_inch, ticks = math.log(high / low) / inches, list[float]()
     for value in candidates:
-        room = per_inch * max(_TICK, width_of(f"{value:g}") + 0.08)
+        room = per_inch * max(_TICK, width_of(tick_label(value)) + 0.08)
         if all(abs(math.log(value / tick)) > room for tick in ticks):
             ticks.append(value)
     return sorted(ticks)

@@ -11,7 +11,7 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import ScaledTranslation
 
-from privrec.studies.report.labels import fitted, log_ticks, width_of
+from privrec.studies.report.labels import fitted, log_ticks, tick_label, width_of
 from privrec.studies.report.page import GREY, INK, Bars, HeatMap, Look, Plot
 from privrec.studies.report.points import grouped
 
@@ -95,7 +95,7 @@ def _log_axis(axes: Axes, values: set[float]) -> float:
     low, high = math.log(min(finite)), math.log(max(finite))
     inches = _inches(axes) - 0.2 - _NONE * has_none
     per_inch = (high - low or 1) / inches
-    ticks = {math.log(tick): f"{tick:g}" for tick in log_ticks(finite, inches)}
+    ticks = {math.log(tick): tick_label(tick) for tick in log_ticks(finite, inches)}
     end = high + _NONE * per_inch * has_none
     if has_none:
         ticks[end] = "none"

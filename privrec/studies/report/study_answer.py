@@ -27,8 +27,9 @@ def study_answer(study: StoredStudy, benches: Sequence[Bench]) -> dict[str, list
     shown = leaders[:_MOST_SENTENCES]
     accuracy = [f"For {_where(b, p)}, {findings.accuracy_words(b, p)}" for b, p in shown]
     if any(len({p.method for p in bench.private}) > 1 for bench in benches):
-        near = f"near ε = {headline_epsilon(study):g}"
-        accuracy.insert(0, f"Of several methods, the most accurate {near} is named here.")
+        is_swept = len({point.epsilon for bench in benches for point in bench.private}) > 1
+        near = f" at its ε nearest to {headline_epsilon(study):g}" * is_swept
+        accuracy.insert(0, f"Of several methods, the most accurate{near} is named here.")
     if len(shown) < len(leaders):
         accuracy.append("The tables below have the rest.")
     baselines = {
@@ -124,7 +125,8 @@ def at_a_glance(bench: Bench, epsilon: float) -> list[Grid]:
         return []
     columns = [name for name in rows[0] if any(row[name] for row in rows)]
     lines = [columns, *([row[name] for name in columns] for row in rows)]
-    caption = f"Each method at the ε that it was run at nearest to {epsilon:g}."
+    is_swept = len({point.epsilon for point in bench.private}) > 1
+    caption = f"Each method is shown at its ε nearest to {epsilon:g}." * is_swept
     return [Grid(bench.name, lines, 2, caption)]
 
 
