@@ -45,7 +45,9 @@ def comparisons_of(run: Run, progress: Progress | None = None) -> Comparisons:
     paths = sorted(run.folder.glob("attack/*.json"))
     saved = {path.stem: read_json(path, ATTACK_FORMAT) for path in paths}
     steps, cache = _steps(run, has_attack=bool(saved)), run.folder / _CACHE
-    kept = read_json(cache, _FORMAT) if cache.exists() else {"format_version": _FORMAT}
+    kept: dict[str, Any] = (
+        read_json(cache, _FORMAT) if cache.exists() else {"format_version": _FORMAT}
+    )
     missing, failures = [name for name in steps if name not in kept], {}
     federation = run.federation() if missing else None
     for done, name in enumerate(missing):

@@ -19,7 +19,7 @@ _LISTING = ".drawn"
 def write_figures(charts: Sequence[Chart], folder: Path, png: bool) -> list[tuple[str, bytes]]:
     """Returns each chart's file name without its suffix, and its SVG."""
     folder.mkdir(exist_ok=True)
-    listing, images, written = folder / _LISTING, [], {}
+    listing, images, written = folder / _LISTING, [], dict[str, str]()
     lines = listing.read_text("ascii", "replace").splitlines() if listing.exists() else []
     earlier = dict(line.partition(" ")[::2] for line in lines)
     for chart, name in zip(charts, _names(charts), strict=True):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def draw_plot(axes: Axes, plot: Plot, limits: Limits) -> None:
     x_values = {x for line in plot.lines for x in line.x}
     none_at = _log_axis(axes, x_values) if is_log else math.inf
     for line in plot.lines:
-        look = line_style(line.look) | ({"marker": ""} if line.look.is_fit else {})
+        look = line_style(replace(line.look, marker="") if line.look.is_fit else line.look)
         if not line.x:
             axes.axhline(line.y[0], **look)
             continue

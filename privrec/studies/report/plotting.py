@@ -39,7 +39,7 @@ def sweep_line(
 
 
 def popularity_level(bench: Bench, metric: str) -> list[Line]:
-    value = bench.popularity and bench.popularity.mean(metric)
+    value = bench.popularity.mean(metric) if bench.popularity else None
     label = f"popularity, {NO_PRIVACY}"
     return [] if value is None else [Line(label, Look(GREY, dash=":"), (), [value])]
 

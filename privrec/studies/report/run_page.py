@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 from privrec.core.settings import Settings
@@ -55,7 +56,7 @@ def run_page(run: Run, compared: Comparisons) -> Page:
     }
     how = "All share the run's split. No baseline has any privacy."
     bars = chart(bench, "groups", "Accuracy and bias by group", [how], group_bars(shown))
-    sections = {
+    sections: dict[str, Sequence[Block]] = {
         "Accuracy and bias": [*bars, *bias_explained(), *_tables(shown)],
         "Attack": attack_blocks(run, compared, bench),
         "Training": _training(bench, own, found.get("twin")),

@@ -43,7 +43,7 @@ def study_page(study: StoredStudy) -> Page:
         "Time and energy": _cost(study, benches),
         "Reproduce": _reproduction(study),
     }
-    statuses = Counter(each.status for each in study.outcomes)
+    statuses = Counter[str](each.status for each in study.outcomes)
     total, seeds = len(study.outcomes), len({each.cell.seed for each in study.outcomes})
     alerts = []
     for status, words in (("failed", "failed"), ("waiting", "have not run yet")):
