@@ -15,6 +15,7 @@ from privrec import InputError, RunError, Settings
 from privrec.privacy.account import Account
 from privrec.privacy.accounting import Event
 from privrec.privacy.gaussian import gaussian_multiplier
+from privrec.strategies.recommender import RecommenderStrategy
 from privrec.studies.deployment import deploy
 from privrec.studies.deployment_result import summarise_deployed
 
@@ -103,6 +104,24 @@ def test_what_is_left_is_the_most_that_fits(used, delta):
     assert not account.can_pay([Event("gaussian", gaussian_multiplier(left * 1.0001, delta))])
 
 
+def test_a_plan_is_cut_until_the_ledgers_can_pay(tmp_path, monkeypatch):
+    owners = Owners(tmp_path)
+    owners.run(privacy="client", epsilon=3)
+    monkeypatch.setattr(Account, "left", lambda *_: 2.6)  # the truth is 2.36
+    run = owners.run(privacy="client")
+    assert run.result["rounds"][0]["clients"] == 3
+    assert 2 < run.privacy["epsilon"] < 2.37
+
+
+def test_a_strategy_cannot_spend_more_than_the_statement_says(tmp_path, monkeypatch):
+    once = RecommenderStrategy.run_round
+    monkeypatch.setattr(RecommenderStrategy, "run_round", lambda *a: once(*a) and once(*a))
+    owners = Owners(tmp_path)
+    with pytest.raises(RunError, match="twice"):
+        owners.run(privacy="client", epsilon=1)
+    assert owners.spent() == pytest.approx([1] * 3, abs=2e-3)
+
+
 def test_the_strictest_owner_sets_the_reliance(tmp_path):
     owners = Owners(tmp_path)
     owners.configs[1]["relies-on"] = 0
@@ -182,6 +201,20 @@ def test_ldp_flips_once_in_a_run_of_many_processes_and_again_in_the_next(tmp_pat
     second = owners.run(privacy="ldp", epsilon=3)
     assert (second.privacy["epsilon"], second.privacy["delta"]) == (pytest.approx(1), 0)
     assert second.privacy["clients"][0]["all_runs"]["epsilon"] == pytest.approx(4)
+
+
+def test_dp_sgd_keeps_user_rows_between_rounds_and_fits_what_is_left(tmp_path):
+    owners = Owners(tmp_path, unit="interaction", mechanisms="dp-sgd,secure")
+    del owners.configs[1:]
+    owners.run(unit="interaction", epsilon=3)
+    run = owners.run(privacy="dp-sgd", model="bpr", rounds=2, dim=2, epochs=1, batch_size=300)
+    [node] = run.privacy["clients"]
+    assert 3.7 < node["all_runs"]["epsilon"] <= 4  # what is left is an estimate for sampled steps
+    [event] = run.privacy["events"]
+    assert event["sample_rate"] < 1
+    assert sum(charge["count"] for charge in charges(owners.configs[0])[1:]) == event["count"]
+    assert [each["clients"] for each in run.result["rounds"]] == [1, 1]
+    assert all("kept" in context.state for context in owners.link.contexts.values())
 
 
 @pytest.mark.parametrize(

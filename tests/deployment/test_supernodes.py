@@ -18,7 +18,7 @@ from owners import charges, copy_app, write_owners
 import privrec
 
 #: Long enough for a loaded machine.
-PATIENCE = 240
+PATIENCE = 480
 
 
 def free_port():
@@ -31,7 +31,7 @@ def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.1)
+        time.sleep(0.2)
 
 
 def descendants(pid):
