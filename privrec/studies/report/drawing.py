@@ -17,7 +17,7 @@ from matplotlib.patches import Patch
 
 from privrec.studies.report import panels as painters
 from privrec.studies.report.labels import CHARACTER, LINE, fitted, width_of
-from privrec.studies.report.page import INK, Bars, Chart, HeatMap, Panel, Plot
+from privrec.studies.report.page import GREY, INK, Bars, Chart, HeatMap, Panel, Plot
 
 _STYLE = {
     "text.parse_math": False,  # a label may hold dollar signs
@@ -138,9 +138,10 @@ def _box(panel: Panel, count: int) -> _Box:
 
 def _legend(panels: Sequence[Panel]) -> list[tuple[str, Artist]]:
     entries: dict[str, Artist] = {}
+    lines = [line for panel in panels if isinstance(panel, Plot) for line in panel.lines]
+    for line in sorted(lines, key=lambda line: line.look.colour == GREY):  # yardsticks go last
+        entries.setdefault(line.label, Line2D([], [], **painters.line_style(line.look)))
     for panel in panels:
-        for line in panel.lines if isinstance(panel, Plot) else ():
-            entries.setdefault(line.label, Line2D([], [], **painters.line_style(line.look)))
         for bar in panel.bars if isinstance(panel, Bars) else ():
             entries.setdefault(bar.label, Patch(color=bar.colour))
     return [(fitted(label, 72, 1), handle) for label, handle in entries.items() if label]
