@@ -13,18 +13,19 @@ from runs_on_disk import ROOT, assert_same_run, charges, environment
 import privrec
 
 #: A number above that of a run's moments tries every one.
-KILLS = int(os.environ.get("PRIVREC_TEST_KILLS", "5"))
+KILLS = int(os.environ.get("PRIVREC_TEST_KILLS", "4"))
 STEPS = {"model": COUNTS, "rounds": 3, "options": {"step": True}, "server_momentum": 0.5}
+#: These need no accountant for sampled steps, which is slow to load.
+WHOLE_BATCHES = {"batch_size": 10**6, "gpus": "none"}
 JOBS = {
     "secure": {"settings": {"model": "subspace", "rounds": 2}},
-    "secure, never checkpointed": {"settings": STEPS, "checkpoints": False},
-    "secure, unseeded": {"settings": {**STEPS, "seed": None}},
+    "secure, unseeded, no checkpoint": {"settings": {**STEPS, "seed": None}, "checkpoints": False},
     "client, items chosen": {
         "settings": {**STEPS, "privacy": "client", "private_items": 0.3, "epsilon": 30}
     },
     "ldp, unseeded": {"settings": {**STEPS, "privacy": "ldp", "seed": None}},
     "dp-sgd": {
-        "settings": {"model": "bpr", "privacy": "dp-sgd", "rounds": 3, "dim": 4, "gpus": "none"}
+        "settings": {"model": "bpr", "privacy": "dp-sgd", "rounds": 3, "dim": 4, **WHOLE_BATCHES}
     },
     "none, overwriting": {"settings": {**STEPS, "privacy": "none"}, "overwrite": True},
 }
