@@ -17,19 +17,27 @@ def budget(
     ] = None,
     delta: Annotated[float, typer.Option(help="The total δ.")] = 1e-5,
     rounds: Annotated[int, typer.Option(help="The releases that one client makes.")] = 1,
+    sample_rate: Annotated[
+        float, typer.Option(help="For DP-SGD: a record's chance of being in each release's batch.")
+    ] = 1.0,
     as_json: AsJson = False,
 ) -> None:
     """Find ε from the noise, or the noise from ε, for equal Gaussian releases."""
     from privrec.privacy import calculator
 
     found = calculator.budget(
-        epsilon=epsilon, noise_multiplier=noise_multiplier, delta=delta, rounds=rounds
+        epsilon=epsilon,
+        noise_multiplier=noise_multiplier,
+        delta=delta,
+        rounds=rounds,
+        sample_rate=sample_rate,
     )
     if as_json:
         print_json(asdict(found))
         return
+    method = "Exact:" if found.accountant == "exact" else f"By {found.accountant.upper()}:"
     print(
-        f"Exact:     {rounds} release(s) with noise multiplier {round_up(found.noise_multiplier)} "
+        f"{method:<11}{rounds} release(s) with noise multiplier {round_up(found.noise_multiplier)} "
         f"give ε = {round_up(found.epsilon)}, δ = {delta:g},\n"
         "           for the unit that is clipped, against whoever sees only the noised releases."
     )

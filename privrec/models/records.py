@@ -123,6 +123,12 @@ class RecordModel(Model):
     def schedule(self) -> Sequence[Query]:
         """All clients share one sample rate, so that one calibration serves them all."""
         recipe, shapes = self.recipe, self.shared_shapes
+        decay = recipe.learning_rate * recipe.weight_decay * self.context.shards
+        if recipe.optimiser == "sgd" and decay >= 1:
+            raise InputError(
+                "options.learning_rate × options.weight_decay × clients is 1 or more, so a step "
+                "would shrink a row past zero: lower one of them"
+            )
         records = epoch_records(self.context, self.record, recipe.cells_per_user)
         per_epoch = max(1, round(records / self.context.shards / recipe.batch_size))
         steps: dict[str, Any] = {

@@ -29,6 +29,8 @@ BUILT_IN = {
 #: Names that stand for another class under one mechanism.
 _UNDER_MECHANISM = {
     ("svd", "dp-sgd"): "svd-sgd",
+    ("svd-sgd", "client"): "svd",
+    ("svd-sgd", "secure"): "svd",
     ("svd", "ldp"): "privrec.models.svd_cells:SvdOfCells",
     ("svd-sgd", "ldp"): "privrec.models.svd_cells:SvdOfCells",
 }

@@ -9,17 +9,23 @@ from privrec.models.contract import PublicContext, Scorer
 from privrec.models.pairs.layout import ITEMS, SQUARED, Layout
 from privrec.models.pairs.model import PairModel
 from privrec.models.pairs.tuning import Tuning
+from privrec.models.popularity_release import POPULARITY
 from privrec.models.records import RecordOptions
 from privrec.models.svd import BIASES, FACTORS, MEAN, RatingScale, RatingScorer
 from privrec.privacy.queries import Tensors
 
+#: Counts below this share of the largest are mostly noise.
+_LEAST_POPULARITY = 0.005
+
 
 class SvdStepsOptions(RecordOptions):
     dim: int | None = Field(None, ge=1)
+    #: As for `svd`. With 0 no popularity is learned, and the model is plain biased factors.
+    popularity_weight: float = Field(0.8, ge=0)
 
 
 class SvdBySteps(PairModel):
-    """It ranks by predicted rating alone, as it never learns how popular an item is."""
+    """The same steps also count each item's ratings, for the ranking."""
 
     options_type = SvdStepsOptions
     tuning = Tuning(
@@ -40,9 +46,13 @@ class SvdBySteps(PairModel):
         return f"biased SVD on ratings by SGD, {self.layout.factors} factors"
 
     def choose_layout(self, factors: int) -> Layout:
-        return Layout(SQUARED, factors, scale=(self.scale.middle, self.scale.radius))
+        scale = (self.scale.middle, self.scale.radius)
+        return Layout(SQUARED, factors, scale=scale, counts=self.options.popularity_weight > 0)
 
     def scorer(self, state: Tensors) -> Scorer:
-        items = state[ITEMS].astype(np.float64)
-        parts = {MEAN: state["offset.weight"][0], BIASES: items[:, -1], FACTORS: items[:, :-1]}
-        return RatingScorer(parts, self.scale, popularity_weight=0)
+        items, size = state[ITEMS].astype(np.float64), self.layout.factors
+        parts = {MEAN: state["offset.weight"][0], BIASES: items[:, size], FACTORS: items[:, :size]}
+        if self.layout.counts:
+            counts = items[:, -1]
+            parts[POPULARITY] = np.maximum(counts / max(counts.max(), 1e-30), _LEAST_POPULARITY)
+        return RatingScorer(parts, self.scale, self.options.popularity_weight)

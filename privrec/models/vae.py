@@ -23,9 +23,10 @@ class VaeOptions(RecordOptions):
     dim: int | None = Field(None, ge=1)
     #: The width of a tanh layer on either side of the code; 0 for none.
     hidden: int = Field(0, ge=0)
-    #: On the input, during training.
-    dropout: float = Field(0.5, ge=0, le=0.95)
-    kl_weight: float = Field(0.2, ge=0)
+    #: On the input, during training; and the weight of the divergence term. Both are regularisers,
+    #: so by default they are weaker where noised gradients already regularise.
+    dropout: float | None = Field(None, ge=0, le=0.95)
+    kl_weight: float | None = Field(None, ge=0)
 
 
 class Vae(GradientRoundsModel):
@@ -43,6 +44,14 @@ class Vae(GradientRoundsModel):
             wanted = (context.users / context.noise / len(context.catalogue) ** 0.5) ** 0.5
         return round(min(max(wanted, 2), _MOST_FACTORS))
 
+    @property
+    def _regularisers(self) -> dict[str, float]:
+        is_noised = self.context.mechanism not in ("none", "ldp")
+        chosen = (
+            {"dropout": 0.1, "kl_weight": 0.02} if is_noised else {"dropout": 0.5, "kl_weight": 0.2}
+        )
+        return chosen | self.options.model_dump(include=set(chosen), exclude_none=True)
+
     def describe(self) -> str:
         hidden = f", hidden layers of {self.options.hidden}" if self.options.hidden else ""
         return f"multinomial VAE, code of {self.dim}{hidden}"
@@ -50,10 +59,10 @@ class Vae(GradientRoundsModel):
     def default_recipe(self) -> Recipe:
         context = self.context
         if not self.takes_local_steps:
-            return Recipe(15, learning_rate=0.1, clip_norm=0.01)
+            return Recipe(12, learning_rate=0.8, rate_decay=0.9, clip_norm=0.01)
         if context.mechanism == "dp-sgd":
             batch_size = default_batch_size(context.users, context.shards, steps=6)
-            return Recipe(15, batch_size=batch_size, learning_rate=0.04, clip_norm=0.1)
+            return Recipe(20, batch_size=batch_size, learning_rate=0.03, clip_norm=0.1)
         # The mean of many clients' changes is a short step, so they take more rounds.
         rounds = self.options.rounds or round(24 * context.shards**0.2)
         return Recipe(
@@ -61,6 +70,8 @@ class Vae(GradientRoundsModel):
             batch_size=max(default_batch_size(context.users, context.shards, steps=24), 32),
             learning_rate=0.01,
             rate_decay=0.2 ** (1 / rounds),
+            # Corrected flips are noise that the network would otherwise learn by heart.
+            weight_decay=0.1 * context.noise**2 / context.users,
             patience=8 if context.mechanism == "none" else 0,
         )
 
@@ -68,10 +79,12 @@ class Vae(GradientRoundsModel):
         from privrec.models.vae_network import VaeNetwork
 
         items, options = len(self.context.catalogue), self.options
-        return VaeNetwork(items, options.hidden, self.dim, options.kl_weight)
+        return VaeNetwork(items, options.hidden, self.dim, self._regularisers["kl_weight"])
 
     def record_noise(self, records: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        masks = dropout_masks((records, len(self.context.catalogue)), self.options.dropout, rng)
+        masks = dropout_masks(
+            (records, len(self.context.catalogue)), self._regularisers["dropout"], rng
+        )
         return masks, rng.standard_normal((records, self.dim), np.float32)
 
     def gradient_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -89,7 +102,7 @@ class Vae(GradientRoundsModel):
             parameters |= {f"{name}.weight": joined[:, :-1], f"{name}.bias": joined[:, -1]}
         return parameters
 
-    def contributions(
+    def gradients(
         self, query: Query, state: Tensors, histories: Histories, device: str
     ) -> Contributions:
         import torch
@@ -110,8 +123,20 @@ class Vae(GradientRoundsModel):
             blocks[name] = Outer(Vectors(None, narrow, np.eye(narrow.shape[1])), wide)
         return blocks
 
-    def pace(self, parameter: str) -> float:
-        return self.bias_pace if parameter.startswith("decoder") and "bias" in parameter else 1.0
+    def with_biases(self, state: Tensors, biases: np.ndarray) -> Tensors:
+        return {**state, f"{self._output_layer}.bias": biases}
+
+    def pace(self, parameter: str, of_items: np.ndarray) -> float | np.ndarray:
+        paces = {
+            "encoder.0.weight": of_items,
+            f"{self._output_layer}.weight": of_items[:, None],
+            f"{self._output_layer}.bias": of_items,
+        }
+        return paces.get(parameter, 1.0)
+
+    @property
+    def _output_layer(self) -> str:
+        return "decoder.2" if self.options.hidden else "decoder.0"
 
     def scorer(self, state: Tensors) -> Scorer:
         return _VaeScorer(self.loaded(state).requires_grad_(False))

@@ -17,8 +17,22 @@ from privrec.privacy.gaussian import gaussian_multiplier
 #: For each run of equal steps: the noise multiplier, the sample rate and their number.
 History = tuple[tuple[float, float, int], ...]
 
-#: Opacus's own orders stop at 63, which overstates an ε below 0.2.
-_ORDERS = [1 + x / 10 for x in range(1, 100)] + [*range(11, 64), 80, 128, 256, 512, 1024]
+#: Opacus's own orders stop at 63, which overstates an ε below 0.2, and most are slow fractions.
+_ORDERS = [
+    1.1,
+    1.25,
+    1.5,
+    1.75,
+    2.5,
+    3.5,
+    4.5,
+    *range(2, 16),
+    *range(16, 65, 4),
+    96,
+    128,
+    256,
+    1024,
+]
 #: PRV's grid grows with ε and with the steps. Past this size it would take gigabytes.
 _MOST_GRID_POINTS = 1e7
 #: Calibration stops once it has spent all but this share of the budget.

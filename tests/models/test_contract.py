@@ -8,10 +8,15 @@ from privrec.models.registry import BUILT_IN
 from privrec.models.testing import ModelContract
 
 #: Models that are not expected to beat popularity, with their floor as a multiple of it.
-FLOORS = {"random": 0.05, "popularity": 0.95, "svd": 0.85, "content,scorer=profile": 0.35}
+FLOORS = {
+    "random": 0.05,
+    "popularity": 0.95,
+    "svd": 0.85,
+    "content,scorer=profile": 0.35,
+}
 
 VARIANTS: list[tuple[str, dict[str, Any]]] = [
-    *((name, {}) for name in BUILT_IN),
+    *((name, {}) for name in BUILT_IN if name != "svd-sgd"),  # which is svd here
     ("popularity", {"noise": "laplace", "noise_adjustment": -1}),
     ("content", {"scorer": "profile"}),
     ("subspace", {"scorer": "plain", "rounds": 3, "dim": 6}),

@@ -61,6 +61,9 @@ def outside_epsilon(events, delta):
     """ε of a result's `events`, by Google's privacy-loss-distribution accountant."""
     accountant = PLDAccountant(value_discretization_interval=2e-4)
     for event in events:
-        assert (event["kind"], event["sample_rate"]) == ("gaussian", 1)
-        accountant.compose(dp_accounting.GaussianDpEvent(event["noise_multiplier"]), event["count"])
+        assert event["kind"] == "gaussian"
+        step = dp_accounting.GaussianDpEvent(event["noise_multiplier"])
+        if event["sample_rate"] < 1:
+            step = dp_accounting.PoissonSampledDpEvent(event["sample_rate"], step)
+        accountant.compose(step, event["count"])
     return accountant.get_epsilon(delta)

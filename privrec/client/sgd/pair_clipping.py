@@ -19,7 +19,7 @@ def clip_scales(
     slopes, of_user, along, of_head, values, deltas, _ = terms
     records, count = items.shape
     margin = CANCELLATION_MARGIN * count
-    squares = np.zeros(records)
+    squares, is_counting = np.zeros(records), loss == SQUARED and of_user.shape[1] > size + 1
     if len(widths):
         _add_tower_squares(shape, terms, items, squares)
     for record in range(records):
@@ -38,10 +38,13 @@ def clip_scales(
                 if items[record, other] == items[record, k]:
                     pairs += 2 * slope * slopes[record, other]
         square = squares[record] + own + pairs * (of_row + (loss == SQUARED))  # and the offset
-        if np.isfinite(square):
+        if is_counting:
+            square += np.float64(terms.spare[record]) ** 2
+        if abs(square) < np.inf:  # `isfinite` does not survive reordered arithmetic
             scales[record] = clip_norm / np.sqrt(square) if square > clip_norm**2 else 1.0
         else:  # a scale of 0 would not remove a NaN
             scales[record] = 0
+            terms.spare[record] = 0
             for rows in (slopes, of_user, along, of_head):
                 rows[record] = 0
             for room in (values, deltas):
@@ -103,7 +106,8 @@ def add_gradients(
     slopes, of_user, along = terms.slopes, terms.user, terms.along
     deltas = by_unit(terms.deltas, shape[2], items.size)
     records, count = items.shape
-    half = user_table.shape[1] - size - 1
+    half = shape[2][0] // 2 if len(shape[2]) else 0
+    is_counting = shape[0] == SQUARED and item_table.shape[1] > size + 1
     for record in range(records):
         user, scale = users[record], scales[record] * rates[0]
         for f in range(user_table.shape[1]):
@@ -114,6 +118,8 @@ def add_gradients(
             for f in range(size):
                 item_table[item, f] += slope * along[record, f]
             item_table[item, size] += slope
+            if is_counting:
+                item_table[item, size + 1] += scale * terms.spare[record]
             for unit in range(half):
                 delta = deltas[half + unit, k * records + record]
                 item_table[item, size + 1 + unit] += scale * delta

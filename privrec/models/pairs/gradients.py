@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from privrec.models.pairs.layout import PAIRWISE, SQUARED
+from privrec.models.pairs.layout import COUNT_PULL, PAIRWISE, SQUARED
 
 #: Lets sums vectorise. It leaves out the assumption that no value is NaN or infinite.
 FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
@@ -34,7 +34,7 @@ class Terms(NamedTuple):
     #: Every layer's values, the input first, and the gradient before its ReLU. See `by_unit`.
     values: np.ndarray
     deltas: np.ndarray
-    #: A number for each column.
+    #: A number for each column. Under squared error, the gradient of each record's item's count.
     spare: np.ndarray
 
 
@@ -84,6 +84,7 @@ def find_gradients(
         weight = weights[record]
         if loss == SQUARED:
             slopes[record, 0] = 2 * weight * (slopes[record, 0] + dense[0] - targets[record])
+            spare[record] = -COUNT_PULL * weight
         elif loss == PAIRWISE:
             own, slopes[record, 0] = slopes[record, 0], 0
             for k in range(1, count):

@@ -11,6 +11,8 @@ from privrec.privacy.queries import Tensors
 USERS, ITEMS = "users.weight", "items.weight"
 #: Squared error on a rating; an item against its negatives; cross-entropy of each item.
 SQUARED, PAIRWISE, LOGISTIC = range(3)
+#: The loss falls by this times the count of a record's item, which so grows with its popularity.
+COUNT_PULL = 0.25
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,12 @@ class Layout:
     widths: tuple[int, ...] = ()
     #: The middle and the half-width of the rating scale, which is mapped onto [−1, 1].
     scale: tuple[float, float] = (0.0, 1.0)
+    #: Under squared error: whether a row ends in a count, which is no part of the score.
+    counts: bool = False
 
     @property
     def row_width(self) -> int:
-        return self.factors + 1 + (self.widths[0] // 2 if self.widths else 0)
+        return self.factors + 1 + (self.widths[0] // 2 if self.widths else self.counts)
 
     @property
     def dense_shapes(self) -> dict[str, tuple[int, ...]]:

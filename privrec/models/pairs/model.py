@@ -13,7 +13,7 @@ from privrec.models.gradient_rounds import GradientRoundsModel, history_hashes
 from privrec.models.pairs.layout import ITEMS, USERS, Layout
 from privrec.models.pairs.tuning import Tuning
 from privrec.models.records import Recipe
-from privrec.privacy.blocks import Block, Contributions, Outer, Vectors
+from privrec.privacy.blocks import Block, Contributions, Outer, Vectors, row_sums
 from privrec.privacy.queries import Query, Tensors
 
 if TYPE_CHECKING:
@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 #: A device fits its user's row in so many steps on so many records; in fewer during training.
 _FIT_STEPS, _ROUGH_FIT_STEPS, _FIT_RECORDS = 30, 12, 48
 _TOWER_VALUES_AT_ONCE = 2**18
-_DENSE_PACE = 0.2
+#: Under `client` and `secure`: the lengths of a gradient's parts, beside 1 for the factors, and the
+#: share of the server's rate that the dense parameters get.
+_BIAS_LENGTH, _TOWER_LENGTH, _DENSE_LENGTH, _DENSE_PACE = 0.25, 0.15, 0.05, 0.05
 
 
 class PairModel(GradientRoundsModel):
@@ -85,12 +87,15 @@ class PairModel(GradientRoundsModel):
         dense = self.layout.unpack(gradients.get("dense", nothing))
         return {ITEMS: np.hstack([factors, tower]), **dense}
 
-    def pace(self, parameter: str) -> float | np.ndarray:
-        if parameter != ITEMS:
-            return _DENSE_PACE
-        return np.where(np.arange(self.layout.row_width) == self.layout.factors, self.bias_pace, 1)
+    def with_biases(self, state: Tensors, biases: np.ndarray) -> Tensors:
+        items = state[ITEMS].copy()
+        items[:, self.layout.factors] = biases
+        return {**state, ITEMS: items}
 
-    def contributions(
+    def pace(self, parameter: str, of_items: np.ndarray) -> float | np.ndarray:
+        return of_items[:, None] if parameter == ITEMS else _DENSE_PACE
+
+    def gradients(
         self, query: Query, state: Tensors, histories: Histories, device: str
     ) -> Contributions:
         from privrec.models.pairs.devices import user_gradients
@@ -107,16 +112,19 @@ class PairModel(GradientRoundsModel):
             (drawn * items).astype(np.int32),
             room_for(layout.for_loops, layout.row_width, longest, 1 + count),
         )
+        # The server's steps ignore scale, so each part gets the length that it deserves. Left as
+        # they are, the bias and the dense parameters would take nearly all of the clip norm.
         slopes = sparse.csr_array((of_items[:, 0].copy(), touched, starts), (users, items))
-        blocks: dict[str, Block] = {
-            "factors": Outer(Vectors(slopes), np.column_stack([along, np.ones(users)]))
-        }
+        lengths = np.linalg.norm(along, axis=1, keepdims=True) + 1e-12
+        along = np.column_stack([along / lengths, np.full(users, _BIAS_LENGTH)])
+        blocks: dict[str, Block] = {"factors": Outer(_of_length(1.0, slopes), along)}
         if half := of_items.shape[1] - 1:
             cells = (touched[:, None] * half + np.arange(half, dtype=np.int32)).ravel()
             parts = (of_items[:, 1:].ravel(), cells, starts * half)
-            blocks["tower"] = Vectors(sparse.csr_array(parts, (users, items * half)))
+            tower = sparse.csr_array(parts, (users, items * half))
+            blocks["tower"] = _of_length(_TOWER_LENGTH, tower)
         if of_dense.shape[1]:
-            blocks["dense"] = Vectors(coefficients=of_dense)
+            blocks["dense"] = _of_length(_DENSE_LENGTH, sparse.csr_array(of_dense, dtype=float))
         return blocks
 
     def fit_users(
@@ -157,6 +165,12 @@ class PairModel(GradientRoundsModel):
             (matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), targets),
             history_hashes(histories) % matrix.shape[1],
         )
+
+
+def _of_length(length: float, rows: sparse.csr_array) -> Vectors:
+    norms = np.sqrt(row_sums(rows, rows.data**2)) + 1e-12
+    rows.data *= np.repeat(length / norms, np.diff(rows.indptr))
+    return Vectors(rows)
 
 
 class _PairScorer(Scorer):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.functional import softplus
 
-from privrec.models.pairs.layout import PAIRWISE, SQUARED, Layout
+from privrec.models.pairs.layout import COUNT_PULL, PAIRWISE, SQUARED, Layout
 
 
 class PairNetwork(nn.Module):
@@ -28,11 +28,14 @@ class PairNetwork(nn.Module):
         ratings: torch.Tensor,
         masks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        scores = self.scores(self.users(users[:, None]), self.items(items), masks)
+        item_rows = self.items(items)
+        scores = self.scores(self.users(users[:, None]), item_rows, masks)
         if self.layout.loss == SQUARED:
             middle, radius = self.layout.scale
             offset = self.offset(torch.ones_like(scores))
-            return ((scores + offset)[:, 0] - ((ratings - middle) / radius).clamp(-1, 1)).square()
+            errors = (scores + offset)[:, 0] - ((ratings - middle) / radius).clamp(-1, 1)
+            pull = COUNT_PULL * item_rows[:, 0, -1] if self.layout.counts else 0
+            return errors.square() - pull
         if self.layout.loss == PAIRWISE:
             return softplus(scores[:, 1:] - scores[:, :1]).mean(1)
         return softplus(-scores[:, 0]) + softplus(scores[:, 1:]).sum(1)

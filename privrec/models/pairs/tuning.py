@@ -16,6 +16,8 @@ _RATE_BY_NOISE = 0.5
 #: Under `client` and `secure`, factors = this × √(users over the noise and √items).
 _FACTORS_BY_USERS = 1.2
 _PATIENCE = 8
+#: The records for each user or item at which the ridges are stated.
+_RECORDS_A_ROW = 70
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,14 @@ class Tuning:
 
     def recipe(self, context: PublicContext, options: RecordOptions) -> Recipe:
         if context.mechanism in ("client", "secure"):
-            return Recipe(15, learning_rate=0.2, clip_norm=0.01, negatives=self.negatives)
+            return Recipe(
+                12,
+                learning_rate=1.0,
+                weight_decay=0.15,
+                rate_decay=0.92,
+                clip_norm=0.01,
+                negatives=self.negatives,
+            )
         # The mean of many clients' changes is a short step, so they take more rounds.
         recipe = Recipe(round(24 * context.shards**0.2), optimiser="sgd", negatives=self.negatives)
         rate, ridge, last_rate = self.rate, self.ridge, 0.05
@@ -52,7 +61,10 @@ class Tuning:
             context, "interaction", options.cells_per_user or recipe.cells_per_user
         )
         if context.mechanism == "none":
-            recipe = replace(recipe, patience=_PATIENCE)
+            # On sparser data a row needs more passes to leave its start, and a weaker prior.
+            density = max(records, 1) / (context.users + len(context.catalogue)) / _RECORDS_A_ROW
+            epochs = round(min(max(density**-0.5, 1), 4))
+            recipe, ridge = replace(recipe, epochs=epochs, patience=_PATIENCE), ridge * density**0.5
         elif context.mechanism == "dp-sgd":
             batch_size = default_batch_size(records, context.shards, steps=80)
             recipe = replace(recipe, rounds=20, batch_size=batch_size, clip_norm=self.clip_norm)
@@ -73,7 +85,7 @@ class Tuning:
                 * context.users
                 / records
             )
-            rate, ridge = rate / 2 / weight, ridge * (1 + 4 * noise)
+            rate, ridge = rate / 2 / weight, self.private_ridge * (2 + 6 * noise)
         batch_size, rounds = (
             options.batch_size or recipe.batch_size,
             options.rounds or recipe.rounds,
