@@ -17,8 +17,8 @@ from privrec.privacy.blocks import Contributions
 from privrec.privacy.queries import Aggregate, Query, Tensors
 
 _MOMENTUM, _MEMORY = 0.6, 0.9
-#: A row's step is halved about where its gradient is this many times the noise.
-_HALF_STEP_SIGNAL = 6.0
+#: An entry's step is short unless its gradient is so many times the noise, and the typical entry.
+_TIMES_THE_NOISE, _TIMES_THE_TYPICAL = 4.5, 4.0
 _POPULARITY_SHARE, _TRUST_POWER = 0.1, 0.3
 _MOMENT = "moment/"
 
@@ -81,7 +81,6 @@ class GradientRoundsModel(RecordModel):
             return self.with_biases({**state, POPULARITY: popularity}, biases)
         recipe, after = self.recipe, dict(state)
         rate = recipe.learning_rate * recipe.rate_decay ** (query.stage - 1)
-        floor = (_HALF_STEP_SIGNAL * aggregate.noise_std) ** 2 + 1e-24
         # Noise is the same for every item but signal is not, so rare items take shorter steps.
         trust = state[POPULARITY] ** _TRUST_POWER
         seen = after[_MOMENT + "count"] = state.get(_MOMENT + "count", np.zeros(1)) + 1
@@ -89,7 +88,9 @@ class GradientRoundsModel(RecordModel):
             first, second = (f"{_MOMENT}{order}/{name}" for order in (1, 2))
             after[first] = _MOMENTUM * state.get(first, 0) + (1 - _MOMENTUM) * gradient
             after[second] = _MEMORY * state.get(second, 0) + (1 - _MEMORY) * gradient**2
-            step = after[first] / np.sqrt(after[second] / (1 - _MEMORY**seen) + floor)
+            square = after[second] / (1 - _MEMORY**seen)
+            floor = (_TIMES_THE_NOISE * aggregate.noise_std) ** 2 + 1e-24
+            step = after[first] / np.sqrt(square + _TIMES_THE_TYPICAL**2 * square.mean() + floor)
             moved = (
                 state[name] * (1 - rate * recipe.weight_decay)
                 - rate * self.pace(name, trust) * step
