@@ -56,5 +56,6 @@ def test_links_and_flags(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), anchor
+    text = re.sub(r"(?ms)^flower-super.*?&$|--trusted-entities", "", text)  # Flower's own flags
     named = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text))
     assert named <= flags(typer.main.get_command(app)) | OTHER_TOOLS_FLAGS

@@ -8,6 +8,7 @@ import numpy as np
 from privrec.attacks.ceiling import Ceiling
 from privrec.attacks.roc import Roc
 from privrec.attacks.trials import Outcome, Trials
+from privrec.attacks.verdict import plotted_rates
 
 _COLOURS = ("#0072B2", "#E69F00", "#CC79A7", "#009E73")
 _POINTS = 400
@@ -18,9 +19,8 @@ def roc_png(result: dict[str, Any], outcome: Outcome, ceiling: Ceiling | None) -
 
     figure = Figure(figsize=(6.4, 6), layout="constrained")
     axes = figure.subplots()
-    # Below a few false positives the curve is only noise.
-    lowest = float(np.clip(3 / max(result["non_members"], 1), 1e-4, 0.1))
-    rates = np.geomspace(lowest, 1, _POINTS)
+    rates = plotted_rates(outcome, _POINTS)
+    lowest = rates[0]
 
     def draw(trials: Trials, name: str, **style: Any) -> None:
         if trials.members.any() and not trials.members.all():

@@ -22,8 +22,8 @@ def summarise(result: dict[str, Any]) -> list[str]:
     groups = (f"{name} {_number(g['auc'])}" for name, g in result["groups"].items())
     head = [
         ("Question", f"Was this {result['unit']} in the training data?{label}"),
-        ("Target", f"{result['model']}: {_target(result)}"),
-        ("Sees", _view(result)),
+        ("Target", f"{result['model']}: {describe_target(result)}"),
+        ("Sees", describe_view(result)),
         ("Attack", f"{_words(result['method'])}, the strongest on the reference models"),
     ]
     foot = [
@@ -50,7 +50,7 @@ def _table(result: dict[str, Any]) -> list[str]:
     return [f"{title:<28}{found:<25}{chance:<8}{most}" for title, found, chance, most in rows]
 
 
-def _target(result: dict[str, Any]) -> str:
+def describe_target(result: dict[str, Any]) -> str:
     if result["target"] == "release":
         return (
             f"the run's own release, with {result['members']:,} members and "
@@ -62,7 +62,7 @@ def _target(result: dict[str, Any]) -> str:
     )
 
 
-def _view(result: dict[str, Any]) -> str:
+def describe_view(result: dict[str, Any]) -> str:
     if result["view"] == "model":
         return "the released model"
     if result["privacy"]["mechanism"] == "secure":

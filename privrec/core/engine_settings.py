@@ -17,7 +17,9 @@ class EngineSettings(Flags):
         1, ge=0.01, le=1, description="The share of a GPU that each Ray worker takes."
     )
     cores: int | None = Field(None, ge=1, description="The most cores to use; by default all.")
-    timeout: float = Field(3600, gt=0, description="Seconds to wait for remote clients' replies.")
+    timeout: float = Field(
+        3600, gt=0, description="Seconds that a client may take over one message."
+    )
 
     @field_validator("gpus", mode="before")
     @classmethod

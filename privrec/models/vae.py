@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from privrec.datasets.types import Histories
-from privrec.models.contract import Scorer
+from privrec.models.contract import PublicContext, Scorer
 from privrec.models.gradient_rounds import GradientRoundsModel, history_hashes
 from privrec.models.records import Recipe, RecordOptions, default_batch_size, dropout_masks
 from privrec.privacy.blocks import Contributions, Outer, Vectors
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     import torch
 
 _MOST_FACTORS = 64
+#: About ten arrays of single precision, for the forward and the backward pass.
+_BYTES_PER_CELL = 40
 
 
 class VaeOptions(RecordOptions):
@@ -32,17 +34,12 @@ class VaeOptions(RecordOptions):
 class Vae(GradientRoundsModel):
     options_type = VaeOptions
     record = "user"
+    lighter_choice = "lower --batch-size, raise --clients, use --model subspace"
 
-    @property
-    def dim(self) -> int:
-        context = self.context
-        if self.options.dim or not context.noise:
-            return self.options.dim or _MOST_FACTORS
-        if context.mechanism == "ldp":
-            wanted = 4 * context.users**0.5 / context.noise
-        else:
-            wanted = (context.users / context.noise / len(context.catalogue) ** 0.5) ** 0.5
-        return round(min(max(wanted, 2), _MOST_FACTORS))
+    def __init__(self, options: Any, context: PublicContext) -> None:
+        # A release stores the options, so it keeps its size whatever later defaults say.
+        self.dim: int = options.dim or _default_dim(context)
+        super().__init__(options.replace(dim=self.dim), context)
 
     @property
     def _regularisers(self) -> dict[str, float]:
@@ -74,6 +71,16 @@ class Vae(GradientRoundsModel):
             weight_decay=0.1 * context.noise**2 / context.users,
             patience=8 if context.mechanism == "none" else 0,
         )
+
+    def working_bytes(self) -> int:
+        """Rows are dense: a batch's, or under gradient rounds a whole shard's."""
+        context = self.context
+        rows = (
+            self.recipe.batch_size
+            if self.takes_local_steps
+            else 2 * context.users // context.shards
+        )
+        return super().working_bytes() + _BYTES_PER_CELL * rows * len(context.catalogue)
 
     def network(self, users: int) -> "torch.nn.Module":
         from privrec.models.vae_network import VaeNetwork
@@ -140,6 +147,16 @@ class Vae(GradientRoundsModel):
 
     def scorer(self, state: Tensors) -> Scorer:
         return _VaeScorer(self.loaded(state).requires_grad_(False))
+
+
+def _default_dim(context: PublicContext) -> int:
+    if not context.noise:
+        return _MOST_FACTORS
+    if context.mechanism == "ldp":
+        wanted = 4 * context.users**0.5 / context.noise
+    else:
+        wanted = (context.users / context.noise / len(context.catalogue) ** 0.5) ** 0.5
+    return round(min(max(wanted, 2), _MOST_FACTORS))
 
 
 def _narrow_first(layer: str, output_and_input: tuple[Any, Any]) -> tuple[Any, Any]:

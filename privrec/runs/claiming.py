@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from privrec.core.errors import InputError
-from privrec.runs.folder import LEDGER, PRIVATE, RELEASE, RESULT
+from privrec.runs.folder import DRAWN, FIGURES, LEDGER, PRIVATE, RELEASE, REPORT, RESULT
 
 #: In `private/`: the settings and data that the run began with.
 INPUTS = "inputs.json"
@@ -63,7 +63,20 @@ def holds_replaced(folder: Path) -> bool:
 
 
 def drop_replaced(folder: Path) -> None:
+    if holds_replaced(folder):
+        _remove_report(folder)
     _remove(folder, _REPLACED)
+
+
+def _remove_report(folder: Path) -> None:
+    """It would state the replaced run's ε."""
+    (folder / REPORT).unlink(missing_ok=True)
+    if (listing := folder / FIGURES / DRAWN).exists():
+        drawn = {
+            line.partition(" ")[0] for line in listing.read_text("ascii", "replace").split("\n")
+        }
+        for path in [*(each for each in listing.parent.iterdir() if each.name in drawn), listing]:
+            path.unlink()
 
 
 @contextmanager

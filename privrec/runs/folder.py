@@ -16,6 +16,8 @@ from privrec.runs.release import Recommendation, Release, load_release
 
 RESULT_FORMAT = 1
 RESULT, RELEASE, PRIVATE, LEDGER = "result.json", "release", "private", "private/ledger"
+#: A report's page, its figures, and the list of those that it drew. No other figure is privrec's.
+REPORT, FIGURES, DRAWN = "report.html", "figures", ".drawn"
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,21 @@ class Run:
         stored = {name: config[name] for name in RerankSettings.model_fields if name in config}
         reranking = RerankSettings(**stored).overridden(rerank, rerank_strength)
         parts = ("train", "valid") if config["evaluate_on"] == "test" else ("train",)
-        history, seen = read_history(self.folder / PRIVATE, self.release, as_id(user_id), parts)
+        history, seen = read_history(self._users_folder, self.release, as_id(user_id), parts)
         return self.release.recommend_from(history, seen, k, reranking)
 
     def federation(self) -> Federation:
         """The run's users, split and shards, over the released catalogue. Not public API."""
-        return read_federation(self.folder / PRIVATE, self.release, self.settings, self.result)
+        return read_federation(self._users_folder, self.release, self.settings, self.result)
+
+    @property
+    def _users_folder(self) -> Path:
+        if self.result["dataset"].get("deployed"):
+            raise InputError(
+                f"{self.folder} was trained on SuperNodes, whose owners keep the ratings: use "
+                "`privrec recommend --liked`, or attack and report on a simulated run"
+            )
+        return self.folder / PRIVATE
 
 
 def load_run(folder: str | Path) -> Run:

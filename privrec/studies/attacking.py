@@ -69,10 +69,11 @@ def attack_federation(
     view: View = "model",
     models: int = 8,
     workers: int = 1,
+    is_judged: bool = True,
 ) -> dict[str, Any]:
     """Train `models` twins of a federation and attack each in turn. Nothing is written."""
     _check_request(unit, view, models, workers)
-    trainer = GameModels(federation, _twin_game(federation, unit), view)
+    trainer = GameModels(federation, _twin_game(federation, unit), view, is_judged)
     return _play(trainer, models, workers).result
 
 

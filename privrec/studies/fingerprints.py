@@ -62,7 +62,10 @@ def array_digest(*arrays: np.ndarray | None) -> str:
 
 @cache
 def _package_digest() -> str:
-    sources = sorted(Path(privrec.__file__).parent.rglob("*.py"))
+    """Without the report and the commands, which change no run."""
+    root = Path(privrec.__file__).parent
+    unused = {root / "cli", root / "studies" / "report"}
+    sources = sorted(path for path in root.rglob("*.py") if path.parent not in unused)
     return _digest(*map(version, _LIBRARIES), *(path.read_bytes() for path in sources))
 
 

@@ -10,25 +10,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from privrec.attacks.roc import Roc
-from privrec.attacks.trials import Trials
 from privrec.core.cores import limited_cores
 from privrec.core.errors import PrivrecError
 from privrec.core.settings import Settings
 from privrec.datasets import Dataset
 from privrec.runs.evaluation import evaluate_model
-from privrec.runs.federation import Federation, federate
-from privrec.studies.attacking import _play, _twin_game
-from privrec.studies.attacking_models import GameModels
+from privrec.runs.federation import federate
+from privrec.studies.attacking import attack_federation
 from privrec.studies.fingerprints import code_digest, plug_in_modules
 from privrec.studies.grid import AttackSpec
 from privrec.studies.plug_in_code import portable_sources, provide_modules
 from privrec.studies.results import build_result
 from privrec.studies.training import check_plan, train_unsaved
-
-_ROC_POINTS = 60
 
 
 @dataclass(frozen=True)
@@ -103,27 +96,7 @@ def measure(settings: Settings, attack: AttackSpec | None, dataset: Dataset) -> 
         "result": build_result(federation, trained, trained.plan.events(), evaluation, seconds)
     }
     if attack is not None:
-        record["attack"] = _attack(federation, attack)
+        record["attack"] = attack_federation(
+            federation, unit=attack.unit, models=attack.models, is_judged=False
+        )
     return record | {"cpu_seconds": time.process_time() - cpu_started}
-
-
-def _attack(federation: Federation, spec: AttackSpec) -> dict[str, Any]:
-    trainer = GameModels(federation, _twin_game(federation, spec.unit), "model", is_judged=False)
-    played = _play(trainer, spec.models, workers=1)
-    # Below a few false positives the curve is only noise.
-    lowest = np.clip(3 / max(played.result["non_members"], 1), 1e-4, 0.1)
-    rates = np.geomspace(lowest, 1, _ROC_POINTS)
-    roc = {
-        "fpr": rates.tolist(),
-        "tpr": _found_at(rates, played.outcome.headline),
-        "control": _found_at(rates, played.outcome.control),
-        "ceiling": played.ceiling and played.ceiling.tpr(rates).tolist(),
-    }
-    return played.result | {"roc": roc}
-
-
-def _found_at(rates: np.ndarray, trials: Trials) -> list[float] | None:
-    if trials.members.all() or not trials.members.any():
-        return None
-    roc = Roc.of(trials.scores, trials.members)
-    return [roc.tpr_at(rate) for rate in rates]

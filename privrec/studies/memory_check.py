@@ -21,6 +21,8 @@ def check_memory(settings: Settings, model: Model, plan: PrivacyPlan) -> None:
     if needed <= (limit := memory_limit()):
         return
     fewer_workers = "lower --cores, " if _local_workers(settings, plan) > 1 else ""
+    if plan.mechanism == "ldp":
+        fewer_workers += "use --privacy secure, which keeps no bit for each user and item, "
     raise InputError(
         f"--model {settings.model} on {len(model.context.catalogue):,} items needs about "
         f"{needed / 1e9:,.1f} GB of memory, and {limit / 1e9:,.1f} GB is the limit here: "
@@ -32,7 +34,8 @@ def estimate_bytes(settings: Settings, model: Model, plan: PrivacyPlan) -> int:
     """The part of this machine's peak that grows with the model."""
     entries = max((round_.query.size for round_ in plan.rounds), default=0)
     per_entry = _BYTES_PER_ENTRY + _WORKER_BYTES_PER_ENTRY * _local_workers(settings, plan)
-    return per_entry * entries + model.working_bytes()
+    cells = plan.users * len(model.context.catalogue) if plan.mechanism == "ldp" else 0
+    return per_entry * entries + model.working_bytes() + cells // 8
 
 
 def _local_workers(settings: Settings, plan: PrivacyPlan) -> int:

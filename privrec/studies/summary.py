@@ -32,7 +32,7 @@ def summarise(run: Run) -> list[str]:
             f"{counted(config['clients'], 'client')}, {counted(len(result['rounds']), 'round')}, "
             f"{result['timing']['total_s']:.1f} s in all",
         ),
-        ("Judged on", _protocol(run)),
+        ("Judged on", describe_protocol(run)),
         *_figures(run),
         ("Privacy", privacy["guarantee"]),
         *(("Warning", warning) for warning in privacy["warnings"]),
@@ -42,7 +42,7 @@ def summarise(run: Run) -> list[str]:
     return [f"{title:<10} {printable(text)}" for title, text in rows]
 
 
-def _protocol(run: Run) -> str:
+def describe_protocol(run: Run) -> str:
     data, config = run.result["dataset"], run.result["config"]
     users = counted(data["users_evaluated"], "user")
     if data.get("evaluated_on_sample"):

@@ -128,3 +128,13 @@ def test_the_command_gives_the_same_settings(settings, monkeypatch):
     monkeypatch.setattr("privrec.studies.single.run", stop)
     privrec_command(*shlex.split(run_command(settings))[1:])
     assert vars(given[0]) == vars(settings)
+
+
+def test_a_replaced_run_loses_its_report_but_not_the_users_figures(run, dataset, tmp_path):
+    folder = shutil.copytree(run.folder, tmp_path / "run")
+    privrec.report(folder)
+    (folder / "figures" / "mine.pdf").write_text("mine")
+    settings = privrec.Settings(model="popularity", clients=1)
+    privrec.run(settings, dataset=dataset, out=folder, overwrite=True)
+    assert not (folder / "report.html").exists()
+    assert [path.name for path in (folder / "figures").iterdir()] == ["mine.pdf"]

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from privrec.datasets.types import Histories
-from privrec.models.contract import Scorer
+from privrec.models.contract import PublicContext, Scorer
 from privrec.models.gradient_rounds import GradientRoundsModel, history_hashes
 from privrec.models.pairs.layout import ITEMS, USERS, Layout
 from privrec.models.pairs.tuning import Tuning
@@ -35,12 +35,17 @@ class PairModel(GradientRoundsModel):
     fit_rate, fit_ridge = 0.2, 1.0
     most_dense_rate = 0.01
 
+    def __init__(self, options: Any, context: PublicContext) -> None:
+        # A release stores the options, so it keeps its size whatever later defaults say.
+        factors = options.dim or self.tuning.choose_factors(context)
+        super().__init__(options.replace(dim=factors), context)
+
     @abstractmethod
     def choose_layout(self, factors: int) -> Layout: ...
 
     @cached_property
     def layout(self) -> Layout:
-        return self.choose_layout(self.options.dim or self.tuning.choose_factors(self.context))
+        return self.choose_layout(self.options.dim)
 
     def default_recipe(self) -> Recipe:
         return self.tuning.recipe(self.context, self.options)
@@ -59,6 +64,10 @@ class PairModel(GradientRoundsModel):
         """Every record moves the dense parameters, so a rate that suits a row would wreck them."""
         rate = self.recipe.learning_rate
         return rate if parameter in (USERS, ITEMS) else min(rate, self.most_dense_rate)
+
+    def working_bytes(self) -> int:
+        """User rows too, with their copies in a message and a checkpoint."""
+        return super().working_bytes() + 16 * self.context.users * self.layout.row_width
 
     def initial_parameters(self, users: int, rng: np.random.Generator) -> Tensors:
         layout, drawn = self.layout, {}

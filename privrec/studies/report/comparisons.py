@@ -13,9 +13,8 @@ from privrec.runs.evaluation import evaluate_model
 from privrec.runs.federation import Federation
 from privrec.runs.folder import PRIVATE, Run
 from privrec.server.app import Progress
-from privrec.studies.attacking import ATTACK_FORMAT
+from privrec.studies.attacking import ATTACK_FORMAT, attack_federation
 from privrec.studies.grid import AttackSpec
-from privrec.studies.measuring import _attack
 from privrec.studies.results import build_result
 from privrec.studies.training import check_plan, train_unsaved
 
@@ -88,7 +87,9 @@ def _steps(run: Run, has_attack: bool) -> dict[str, Step]:
         steps["twin"] = _training(settings.replace(curve=True, masks=False, private_items=0))
     if not has_attack:
         spec = AttackSpec(unit="interaction" if run.privacy["unit"] == "interaction" else "user")
-        steps["attack"] = lambda federation: _attack(federation, spec)
+        steps["attack"] = lambda federation: attack_federation(
+            federation, unit=spec.unit, models=spec.models, is_judged=False
+        )
     return steps
 
 

@@ -9,17 +9,18 @@ from pathlib import Path
 import matplotlib
 
 from privrec.core.files import write_atomically
+from privrec.runs.folder import DRAWN
 from privrec.studies.report.drawing import render
 from privrec.studies.report.page import Chart
 
-#: The last report's files, each with a digest of its chart and content. No other file is removed.
-_LISTING = ".drawn"
-
 
 def write_figures(charts: Sequence[Chart], folder: Path, png: bool) -> list[tuple[str, bytes]]:
-    """Returns each chart's file name without its suffix, and its SVG."""
+    """Returns each chart's file name without its suffix, and its SVG.
+
+    `DRAWN` lists the last report's files, each with a digest of its chart and content.
+    """
     folder.mkdir(exist_ok=True)
-    listing, images, written = folder / _LISTING, [], dict[str, str]()
+    listing, images, written = folder / DRAWN, [], dict[str, str]()
     lines = listing.read_text("ascii", "replace").splitlines() if listing.exists() else []
     earlier = dict(line.partition(" ")[::2] for line in lines)
     for chart, name in zip(charts, _names(charts), strict=True):

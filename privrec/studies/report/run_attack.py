@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from privrec.attacks.summary import _target, _view
+from privrec.attacks.summary import describe_target, describe_view
 from privrec.runs.folder import Run
 from privrec.studies.report import findings
 from privrec.studies.report.attack_charts import (
@@ -52,7 +52,9 @@ def attack_sentences(compared: Comparisons) -> list[str]:
 def attack_blocks(run: Run, compared: Comparisons, bench: Bench) -> list[Block]:
     blocks: list[Block] = []
     for name, attack in _attacks(compared).items():
-        about = f"The target is {_target(attack)}. The attacker sees {_view(attack)}."
+        about = (
+            f"The target is {describe_target(attack)}. The attacker sees {describe_view(attack)}."
+        )
         caption = " ".join([about, *attack["notes"]])
         blocks.append(Grid(question(attack), _figures(attack), caption=caption))
         if roc := attack.get("roc"):

@@ -31,7 +31,7 @@ from privrec.studies.report.page import (
 from privrec.studies.report.plotting import PLAIN_LOOK, chart
 from privrec.studies.report.points import NO_PRIVACY, Bench, Point
 from privrec.studies.report.run_attack import attack_blocks, attack_sentences
-from privrec.studies.summary import _protocol
+from privrec.studies.summary import describe_protocol
 
 _BASELINES = {"plain": (NO_PRIVACY, COLOURS[4]), "popularity": ("popularity", GREY)}
 _CHOSEN_ITEMS = (
@@ -50,7 +50,10 @@ def run_page(run: Run, compared: Comparisons) -> Page:
     loss = findings.group_words(own, bench.plain(own)) if own.guarantee else "no noise was added."
     answer = {
         "Guarantee": [run.privacy["guarantee"], *run.privacy["warnings"]],
-        "Accuracy": [findings.accuracy_words(bench, own), f"It was judged on {_protocol(run)}."],
+        "Accuracy": [
+            findings.accuracy_words(bench, own),
+            f"It was judged on {describe_protocol(run)}.",
+        ],
         "Attack": attack_sentences(compared),
         "Who lost most": [loss[:1].upper() + loss[1:] or "Not known: too few groups have figures."],
     }
