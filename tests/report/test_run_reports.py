@@ -12,7 +12,7 @@ from made_up_studies import Html
 import privrec
 from privrec.datasets import synthetic
 from privrec.studies.report import comparisons, page_of
-from privrec.studies.report.page import Picture
+from privrec.studies.report.page import Chart
 from privrec.studies.report.run_page import run_command
 
 OLD_RUN = Path(__file__).parents[1] / "runs/format-1/run"
@@ -69,7 +69,7 @@ def test_a_saved_attack_and_the_runs_own_curve_are_used(dataset, tmp_path):
     assert set(comparisons.comparisons_of(finished).found) == {"popularity"}
     assert "on the release" in page.answer["Attack"][0]
     assert f"AUC of {attack['auc']:.3f}" in page.answer["Attack"][0]
-    assert isinstance(blocks(page, "Attack")[-1], Picture)
+    assert isinstance(blocks(page, "Attack")[-1], Chart)
     [line] = blocks(page, "Training")[0].panels[0].lines
     assert (line.label, line.y) == ("this run", [x["valid_ndcg"] for x in finished.result["curve"]])
     assert page.answer["Who lost most"] == ["No noise was added."]

@@ -95,14 +95,6 @@ class Chart:
 
 
 @dataclass(frozen=True)
-class Picture:
-    """A figure that was drawn elsewhere."""
-
-    title: str
-    png: bytes
-
-
-@dataclass(frozen=True)
 class Grid:
     title: str
     #: The header, then the rows.
@@ -118,7 +110,7 @@ class Command:
     text: str
 
 
-Block = str | Chart | Picture | Grid | Command
+Block = str | Chart | Grid | Command
 
 
 @dataclass(frozen=True)

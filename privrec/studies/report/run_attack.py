@@ -3,7 +3,6 @@
 from typing import Any
 
 from privrec.attacks.summary import describe_target, describe_view
-from privrec.runs.folder import Run
 from privrec.studies.report import findings
 from privrec.studies.report.attack_charts import (
     ATTACK_FIGURES,
@@ -14,7 +13,7 @@ from privrec.studies.report.attack_charts import (
 )
 from privrec.studies.report.comparisons import Comparisons
 from privrec.studies.report.metric_names import number
-from privrec.studies.report.page import COLOURS, GREY, Block, Grid, Look, Picture
+from privrec.studies.report.page import COLOURS, GREY, Block, Grid, Look
 from privrec.studies.report.plotting import chart
 from privrec.studies.report.points import Bench
 
@@ -49,7 +48,7 @@ def attack_sentences(compared: Comparisons) -> list[str]:
     return sentences or ["It could not be run."]
 
 
-def attack_blocks(run: Run, compared: Comparisons, bench: Bench) -> list[Block]:
+def attack_blocks(compared: Comparisons, bench: Bench) -> list[Block]:
     blocks: list[Block] = []
     for name, attack in _attacks(compared).items():
         about = (
@@ -57,13 +56,10 @@ def attack_blocks(run: Run, compared: Comparisons, bench: Bench) -> list[Block]:
         )
         caption = " ".join([about, *attack["notes"]])
         blocks.append(Grid(question(attack), _figures(attack), caption=caption))
-        if roc := attack.get("roc"):
-            lines = [x for key, look in _CURVES.items() for x in roc_line(*look, roc, key)]
-            control = "The control is the same attack where there is nothing to find."
-            sentences, panels = [question(attack), ROC_EXPLAINED, control], roc_panel("", lines)
-            blocks += chart(bench, f"attack-roc {name}", "ROC curve", sentences, panels)
-        elif (saved := run.folder / "attack" / f"{name}-roc.png").is_file():
-            blocks.append(Picture(f"ROC curves. {ROC_EXPLAINED}", saved.read_bytes()))
+        lines = [x for key, look in _CURVES.items() for x in roc_line(*look, attack["roc"], key)]
+        control = "The control is the same attack where there is nothing to find."
+        sentences, panels = [question(attack), ROC_EXPLAINED, control], roc_panel("", lines)
+        blocks += chart(bench, f"attack-roc {name}", "ROC curve", sentences, panels)
     return blocks
 
 

@@ -61,7 +61,7 @@ def run_page(run: Run, compared: Comparisons) -> Page:
     bars = chart(bench, "groups", "Accuracy and bias by group", [how], group_bars(shown))
     sections: dict[str, Sequence[Block]] = {
         "Accuracy and bias": [*bars, *bias_explained(), *_tables(shown)],
-        "Attack": attack_blocks(run, compared, bench),
+        "Attack": attack_blocks(compared, bench),
         "Training": _training(bench, own, found.get("twin")),
         "Budgets": _budgets(bench, own),
         "Caveats": _caveats(run),
