@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from privrec.core.errors import InputError, RunError
-from privrec.core.files import read_json, write_atomically, write_json
+from privrec.core.errors import InputError
+from privrec.core.files import read_json, write_atomically, write_json, writing
 from privrec.core.text import printable
 from privrec.studies.stored import INDEX, STUDY_FORMAT, StoredStudy, is_study, record_path
 from privrec.studies.table_formats import markdown_text
@@ -57,17 +57,6 @@ def _is_begun(folder: Path) -> bool:
         path.match(_PARTIAL) or (path.name in _PARTS and path.is_dir() and not any(path.iterdir()))
         for path in folder.iterdir()
     )
-
-
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"cannot write to {folder} ({error.strerror}). Finished runs are kept: make room, and "
-            "start the study again"
-        ) from None
 
 
 def save_record(folder: Path, key: str, record: dict[str, Any]) -> None:

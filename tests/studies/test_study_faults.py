@@ -130,7 +130,7 @@ def test_a_full_disk_is_an_error_and_damages_nothing(notes):
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
     )
     assert done.returncode == 1
-    assert "Finished runs are kept" in done.stderr
+    assert "make room on its disk" in done.stderr
     assert "Traceback" not in done.stderr
     assert set(FOLDER.glob("runs/*")) == set(kept)
     assert sorted(each.status for each in open_study(FOLDER).outcomes) == ["done"] * 3 + ["waiting"]
