@@ -130,6 +130,12 @@ def test_the_strictest_owner_sets_the_reliance(tmp_path):
     assert privacy["epsilon_against_lying_server"] == privacy["epsilon"]
 
 
+def test_owners_who_rely_on_nobody_can_sum_with_no_dropouts(tmp_path):
+    privacy = Owners(tmp_path, **{"relies-on": 0}).run().privacy
+    assert (privacy["dropouts"], privacy["colluders"]) == (0, 2)
+    assert privacy["epsilon_against_lying_server"] == privacy["epsilon"]
+
+
 def test_a_silent_node_is_waited_for_once_and_may_come_back(tmp_path):
     owners, seen = Owners(tmp_path, **{"plug-ins": COUNTS}), []
 

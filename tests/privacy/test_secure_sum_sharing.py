@@ -38,6 +38,14 @@ def test_a_threshold_of_shares_gives_the_secret_and_one_fewer_does_not(
     assert at_zero(dict(points[1:])) != secret
 
 
+@pytest.mark.parametrize("clients", [2, 3, 6])
+def test_where_all_others_may_collude_they_cannot_recover_a_secret(clients):
+    topology, secret = Topology(tuple(range(clients)), 0, clients - 1), sharing.new_secret()
+    shares = sharing.split(topology, 0, secret)
+    assert list(shares) == list(range(1, clients))
+    assert at_zero({rank: int.from_bytes(share) for rank, share in shares.items()}) != secret
+
+
 def test_shares_are_drawn_afresh():
     topology, secret = Topology(tuple(range(9)), 2, 1), sharing.new_secret()
     first, second = (set(sharing.split(topology, 0, secret).values()) for _ in range(2))

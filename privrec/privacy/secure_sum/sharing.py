@@ -28,7 +28,9 @@ def split(topology: Topology, owner: int, secret: bytes) -> dict[int, bytes]:
     """One share for each neighbour of `owner`, by seat. Shares are numbered by rank among them."""
     import shamirs  # slow to import, and a run without masks shares nothing
 
-    count = max(topology.degree, 2)  # the least that the library makes
+    # The library makes at least 2 shares, and at least the threshold. That is above the degree
+    # where all others may collude, and the spare share is then given to nobody.
+    count = max(topology.degree, topology.threshold, 2)
     shares = shamirs.shares(int.from_bytes(secret), count, _PRIME, topology.threshold, compact=True)
     held = zip(topology.adjacent(owner), shares, strict=False)
     return {holder: value.to_bytes(SECRET_BYTES) for holder, (_, value) in held}
