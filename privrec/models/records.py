@@ -92,8 +92,14 @@ class RecordModel(Model):
     #: that are called once. Any other module goes through Opacus.
     has_closed_form_norms: ClassVar[bool] = False
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not cls.network.__module__.startswith("privrec."):
+            cls.has_closed_form_norms = False  # what it inherits was true of another network
+
     def __init__(self, options: Any, context: PublicContext) -> None:
         super().__init__(options, context)
+        self._is_checked = False
         if context.mechanism == "dp-sgd" and context.unit != self.record:
             raise InputError(
                 f"under --privacy dp-sgd this model's record is one {self.record}: "
@@ -129,6 +135,7 @@ class RecordModel(Model):
                 "options.learning_rate × options.weight_decay × clients is 1 or more, so a step "
                 "would shrink a row past zero: lower one of them"
             )
+        self.check_module()
         records = epoch_records(self.context, self.record, recipe.cells_per_user)
         per_epoch = max(1, round(records / self.context.shards / recipe.batch_size))
         steps: dict[str, Any] = {
@@ -139,6 +146,15 @@ class RecordModel(Model):
             Query(f"steps-{t}", shapes, clip_norm=recipe.clip_norm, step=True, stage=t, **steps)
             for t in range(1, recipe.rounds + 1)
         ]
+
+    def check_module(self) -> None:
+        """Under `dp-sgd`, raise `InputError` if a module of one's own mixes its records."""
+        is_own = self.context.mechanism == "dp-sgd" and not self.has_closed_form_norms
+        if is_own and not self._is_checked:
+            from privrec.models.record_gradients import check_records_apart
+
+            check_records_apart(self)
+            self._is_checked = True
 
     @cached_property
     def shared_shapes(self) -> dict[str, tuple[int, ...]]:

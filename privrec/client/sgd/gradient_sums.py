@@ -1,7 +1,7 @@
 """A batch's sum of gradients in torch, with each record's clipped first."""
 
+import logging
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from privrec.client.sgd.closed_form import add_closed_form
-from privrec.core.errors import InputError
+from privrec.models.record_gradients import RecordGradients
 from privrec.models.records import RecordModel
+
+logger = logging.getLogger(__name__)
 
 #: Adds a batch's gradients, from its inputs and weights, to a total for each parameter.
 Summer = Callable[[Sequence[torch.Tensor], torch.Tensor, dict[str, torch.Tensor]], None]
@@ -39,13 +41,10 @@ class ThroughOpacus:
     """Opacus finds each record's gradient, clips it and sums. The noise is not its to draw."""
 
     def __init__(self, network: nn.Module, clip_norm: float) -> None:
-        from opacus import GradSampleModule
         from opacus.optimizers import DPOptimizer
 
-        if problems := GradSampleModule.validate(network, strict=False):
-            raise InputError(f"Opacus cannot train this module: {problems[0]}")
-        self._trained = {name: p for name, p in network.named_parameters() if p.requires_grad}
-        self._module = GradSampleModule(network, loss_reduction="sum")
+        self._gradients = RecordGradients(network)
+        self._trained = self._gradients.trained
         self._clipper = DPOptimizer(
             torch.optim.SGD(self._trained.values()),
             noise_multiplier=0,
@@ -53,20 +52,35 @@ class ThroughOpacus:
             expected_batch_size=None,
             loss_reduction="sum",
         )
+        self._has_logged = False
 
     def __call__(
         self, inputs: Sequence[torch.Tensor], weights: torch.Tensor, totals: dict[str, torch.Tensor]
     ) -> None:
+        """A record that makes the module raise counts as zero, or an error would betray it."""
+        try:
+            sums = self._clipped_sums(inputs, weights)
+        except Exception:
+            sums = {}
+            if middle := len(weights) // 2:
+                for half in (slice(middle), slice(middle, None)):
+                    self([each[half] for each in inputs], weights[half], totals)
+            elif not self._has_logged:
+                self._has_logged = True
+                logger.exception("the module raised on a record, which is counted as zero")
+        for name, each in sums.items():
+            totals[name] += each
+
+    def _clipped_sums(
+        self, inputs: Sequence[torch.Tensor], weights: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
         self._clipper.zero_grad(set_to_none=True)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about its hooks
-            (self._module(*inputs) @ weights).backward()
-        samples = self._clipper.grad_samples
-        is_finite = (
-            torch.stack([each.flatten(1).norm(dim=1) for each in samples]).norm(dim=0).isfinite()
-        )
+        samples = self._gradients(inputs, weights)
+        norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in samples])
+        is_finite = norms.norm(dim=0).isfinite()
+        if not is_finite.any():
+            return {}
         for parameter, each in zip(self._trained.values(), samples, strict=True):
             parameter.grad_sample = each[is_finite]  # type: ignore[attr-defined]
-        if is_finite.any():
-            self._clipper.clip_and_accumulate()
-            for name, parameter in self._trained.items():
-                totals[name] += parameter.summed_grad  # type: ignore[attr-defined]
+        self._clipper.clip_and_accumulate()
+        return {name: vars(each)["summed_grad"] for name, each in self._trained.items()}
