@@ -110,15 +110,17 @@ class Client:
         )
         rate_factor = config.rate_factor * model.recipe.rate_decay ** (query.stage - 1)
         steps = Steps(query.local_steps, query.sample_rate, rate_factor)
+        may_defer = self.host.is_simulated or settings.privacy != "dp-sgd"
 
         def train(steps: Steps, rng: np.random.Generator) -> tuple[np.ndarray, Tensors]:
             data = self.flipped if settings.privacy == "ldp" else self.histories
-            moved, own = take_steps(model, data, state, kept, steps, rng, device)
+            moved, own = take_steps(model, data, state, kept, steps, rng, device, may_defer)
             change = query.flatten({name: moved[name] - state[name] for name in query.shapes})
             return change.astype(np.float32), own
 
         if settings.privacy != "dp-sgd":
             return train(steps, public_rng(seed, "batches", self.index, config.server_round))
+        model.check_module()
         # No weight applies to local steps, so none may lower their price.
         terms = self._accept(terms and Terms(terms.noise_scale), query, config)
         event = terms.event(query, settings.unit)

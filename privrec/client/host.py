@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -46,6 +47,8 @@ class Host:
     ledger_folder: Path | None
     #: Tells this run's releases from those of other runs that share the ledgers.
     run_id: str = ""
+    #: In a simulation, whoever runs the server holds the data too.
+    is_simulated: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._job: tuple[object, Job] | None = None

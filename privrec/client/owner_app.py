@@ -55,6 +55,7 @@ class _OwnersHost(Host):
     """Its shard has the run's part of the budget. Under any number, it has the owner's ledger."""
 
     owner: Owner = field(kw_only=True)
+    is_simulated = False
 
     def open_ledger(self, client: int) -> Ledger:
         owner = self.owner

@@ -13,6 +13,8 @@ from privrec.privacy.noise import SecretStreams, gaussian_share, laplace_share, 
 from privrec.privacy.queries import Query, Unit
 
 Outcome = TypeVar("Outcome")
+#: Keeps a weighted sum far from overflow, which would show its size through any noise.
+_LARGEST = 1e100
 
 
 def query_event(query: Query, multiplier: float) -> Event:
@@ -35,9 +37,8 @@ class Terms:
     shares: int = 1
 
     def __post_init__(self) -> None:
-        if not (
-            0 < self.noise_scale < math.inf and 0 < self.weight < math.inf and self.shares >= 1
-        ):
+        sizes = (self.noise_scale, self.weight)
+        if not (all(1 / _LARGEST < each < _LARGEST for each in sizes) and self.shares >= 1):
             raise ValueError(f"not valid terms for a release: {self}")
 
     def event(self, query: Query, unit: Unit) -> Event:

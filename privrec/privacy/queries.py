@@ -55,6 +55,8 @@ class Query:
                 raise ValueError(f"query {self.name!r}: {name} must be positive and finite")
         if not (self.sample_rate == 1 or (0 < self.sample_rate < 1 and self.local_steps > 0)):
             raise ValueError(f"query {self.name!r}: only local steps take a sample rate, up to 1")
+        if self.local_steps and self.noise != "gaussian":
+            raise ValueError(f"query {self.name!r}: local steps take Gaussian noise only")
         if self.noise == "exponential" and not (
             len(self.shapes) == 1 and 0 < self.picks <= self.size
         ):

@@ -43,7 +43,9 @@ def _squared_norms(layer: nn.Module, x: torch.Tensor, delta: torch.Tensor) -> to
         overlaps = (x[:, :, None] == x[:, None, :]).to(delta.dtype)
     else:
         overlaps = _gram(x) + (layer.bias is not None)
-    products = overlaps * _gram(delta)
+    # Squares of δ can underflow to 0 beside an x so large that the gradient is not small.
+    lost = torch.finfo(delta.dtype).tiny * delta[0].numel()
+    products = overlaps * (_gram(delta) + lost * torch.eye(delta.shape[1]).to(delta))
     largest = products.diagonal(dim1=1, dim2=2).sum(1) * delta.shape[1]
     return products.sum((1, 2)).clamp(min=0) + CANCELLATION_MARGIN * largest
 

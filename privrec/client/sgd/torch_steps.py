@@ -62,6 +62,8 @@ def _optimiser(
     optimiser = torch.optim.Adam(groups, fused=True)
     for name, parameter in trained.items():
         if f"step/{name}" in before:
+            if before[f"exp_avg/{name}"].shape != parameter.shape:  # the fused kernel trusts it
+                raise ValueError("Adam's moments were made for another model")
             optimiser.state[parameter] = {
                 part: torch.tensor(before[f"{part}/{name}"], device=parameter.device)
                 for part in _ADAM_STATE
