@@ -41,7 +41,7 @@ def verdict(game: Game, outcome: Outcome, ceiling: Ceiling | None, seed: int) ->
 def plotted_rates(outcome: Outcome, points: int) -> np.ndarray:
     """False-positive rates for a log-log plot. Below a few false positives a curve is noise."""
     non_members = np.count_nonzero(~outcome.headline.members)
-    return np.geomspace(np.clip(3 / max(non_members, 1), 1e-4, 0.1), 1, points)
+    return np.geomspace(min(max(3 / max(int(non_members), 1), 1e-4), 0.1), 1, points)
 
 
 def _curves(outcome: Outcome, ceiling: Ceiling | None) -> dict[str, Any]:

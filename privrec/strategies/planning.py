@@ -59,8 +59,12 @@ def plan_run(
     if settings.privacy == "ldp":
         return sized_for(math.sqrt(sum(c.users * cell_noise(c.epsilon) ** 2 for c in clients)))
     # The noise depends on the schedule and the schedule on the noise, so start from one release.
+    payers = clients
+    if settings.privacy == "dp-sgd" and settings.noise_multiplier is not None:
+        # A budget that pays for sampled steps may not pay for that one unsampled release.
+        payers = [replace(client, epsilon=math.inf) for client in clients]
     single = make_plan(
-        settings, [Query("all", {}, interaction_bound=1)], clients, sampler, weighting
+        settings, [Query("all", {}, interaction_bound=1)], payers, sampler, weighting
     )
     model, plan = sized_for(_whole_run_noise(single))
     if settings.fraction == 1 and settings.noise_multiplier is None:

@@ -68,7 +68,7 @@ def test_a_budget_stops_steps_at_a_fixed_multiplier(run):
         model="bpr", privacy="dp-sgd", noise_multiplier=1.5, epsilon=1.5, rounds=8, batch_size=60
     )
     assert 0 < len(finished.result["rounds"]) < 8
-    assert finished.privacy["epsilon"] <= 2.5
+    assert finished.privacy["epsilon"] <= 1.5
 
 
 def test_only_shared_parameters_leave_and_user_rows_carry_over(monkeypatch):

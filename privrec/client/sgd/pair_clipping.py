@@ -123,4 +123,8 @@ def add_gradients(
             for unit in range(half):
                 delta = deltas[half + unit, k * records + record]
                 item_table[item, size + 1 + unit] += scale * delta
-    add_dense(shape, terms, scales * rates[2], count, dense)
+    # One record's step is near the last digit of a dense parameter, so they are summed first.
+    total = np.zeros(len(dense), np.float32)
+    add_dense(shape, terms, scales, count, total)
+    for index in range(len(dense)):
+        dense[index] += rates[2] * total[index]
