@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,28 @@ import privrec  # noqa: F401  (turns Flower's and Ray's reporting off before a t
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("quick")
+
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+#: These start real processes and take longest, so none should be left to run alone at the end.
+SLOWEST = (
+    "test_supernodes.py",
+    "test_engines.py",
+    "test_cluster.py",
+    "test_local_steps.py",
+    "test_real_data.py",
+    "test_study_on_a_cluster.py",
+    "test_processes.py",
+    "test_killing.py",
+    "test_study_faults.py",
+    "test_contract.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    order = {name: position for position, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: order.get(item.path.name, len(order)))
 
 
 @pytest.fixture(scope="session")
