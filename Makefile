@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# One more than two cores, as the tests of real federations mostly wait.
-TEST_PROCESSES ?= 3
+# More than two cores need, as the tests of real federations often wait.
+TEST_PROCESSES ?= 4
 
 .PHONY: demo test lint setup
 

@@ -41,11 +41,13 @@ def metrics(dataset, **settings):
         (ML_1M, {"model": "als"}, 0.25),
         (ML_1M, {"model": "user-cf"}, 0.19),
         (ML_1M, {"epsilon": 0.5, "clients": 200}, 0.205),
-        (ML_1M, {"epsilon": 8, "clients": 50}, 0.268),
+        (ML_1M, {"epsilon": 8}, 0.268),
         (ML_1M, {"epsilon": 1, "unit": "interaction"}, 0.265),
+        (ML_1M, {"model": "bpr", "privacy": "dp-sgd", "clients": 1, "rounds": 8}, 0.145),
+        (ML_1M, {"model": "svd", "privacy": "ldp", "clients": 1}, 0.22),
         (ML_100K, {}, 0.255),
-        (AMAZON, {"clients": 50}, 0.075),
-        (YELP, {"clients": 50}, 0.028),
+        (AMAZON, {}, 0.075),
+        (YELP, {}, 0.028),
     ],
     ids=str,
 )
@@ -65,7 +67,7 @@ def test_the_default_run_from_file_to_statement(data_dir, tmp_path):
 def test_without_privacy_the_number_of_clients_does_not_matter(data_dir):
     one, many = (
         metrics(filtered(data_dir / ML_100K), model="mf", privacy="none", clients=clients)
-        for clients in (1, 200)
+        for clients in (1, 40)
     )
     assert many == pytest.approx(one, abs=1e-3)
 

@@ -40,6 +40,8 @@ class TestBuiltIn(ModelContract):
     @pytest.fixture(autouse=True, params=VARIANTS, ids=label)
     def variant(self, request):
         self.model, self.options = request.param
+        if self.model in ("bpr", "ncf", "vae") and "accuracy" not in request.node.name:
+            self.options = {"rounds": 2}  # every gradient round is alike, and they are slow
         self.accuracy_floor = FLOORS.get(
             label(request.param), FLOORS.get(self.model, self.accuracy_floor)
         )

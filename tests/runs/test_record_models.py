@@ -119,7 +119,8 @@ def test_local_steps_learn_tastes(model, privacy):
         trained, _ = train(simulated)
         return evaluate_model(simulated, trained.model, trained.state).metrics["ndcg@10"]
 
-    faint = {"dp-sgd": {"noise_multiplier": 0.3}, "ldp": {"epsilon": 6}}.get(privacy, {})
+    faint = {"dp-sgd": {"noise_multiplier": 0.3}, "ldp": {"epsilon": 6}}
+    faint = faint.get(privacy, {"options": {"patience": 0}})
     assert ndcg(model=model, privacy=privacy, **faint) > 1.1 * ndcg(
         model="popularity", privacy="none"
     )
