@@ -3,6 +3,9 @@
 import torch
 from torch import nn
 
+#: Corrected flips at a small ε make inputs so long that a variance would overflow.
+_LARGEST_LOG_VARIANCE = 20.0
+
 
 class VaeNetwork(nn.Module):
     def __init__(self, items: int, hidden: int, latent: int, kl_weight: float) -> None:
@@ -14,6 +17,7 @@ class VaeNetwork(nn.Module):
     def forward(self, rows: torch.Tensor, masks: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
         """The negative evidence lower bound, with its divergence term weighted."""
         mean, log_variance = self.encode(rows, masks)
+        log_variance = log_variance.clamp(max=_LARGEST_LOG_VARIANCE)
         logits = self.decoder(mean + draws * (log_variance / 2).exp())
         # Linear in the row, so corrected flips leave it unbiased, but for a floor on their sum.
         likelihood = (rows * logits).sum(1) - _lengths(rows) * logits.logsumexp(1)

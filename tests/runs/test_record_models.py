@@ -126,6 +126,12 @@ def test_local_steps_learn_tastes(model, privacy):
     )
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_flips_that_drown_the_data_leave_every_round_finite(model):
+    trained, _ = train(federation(model=model, privacy="ldp", epsilon=1e-4, clients=1, rounds=3))
+    assert [record.included for record in trained.history] == [(0,)] * 3
+
+
 def test_a_module_of_ones_own_trains_through_opacus(run):
     own = {"model": "own_module:Autoencoder", "rounds": 10}
     private = run(**own, privacy="dp-sgd", unit="user", epsilon=8)
