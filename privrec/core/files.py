@@ -1,5 +1,6 @@
 """Writing files whole or not at all, and reading versioned JSON."""
 
+import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -81,3 +82,14 @@ def damaged(path: Path, cause: object) -> InputError:
     return InputError(
         f"{path} is damaged or missing ({cause}): restore it from a copy, or run again"
     )
+
+
+@contextmanager
+def folder_lock(folder: Path) -> Iterator[None]:
+    """Hold a folder until the process ends or leaves. Raises `BlockingIOError` if another does."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)

@@ -216,6 +216,11 @@ def epoch_records(context: PublicContext, record: str, cells_per_user: int) -> i
     return cells_per_user * context.users if context.mechanism == "ldp" else context.records
 
 
+def default_rounds(shards: int) -> int:
+    """The mean of many clients' changes is a short step, so they take more rounds."""
+    return round(24 * shards**0.2)
+
+
 def default_batch_size(records: int, shards: int, steps: int) -> int:
     """The batch size at which an epoch takes about so many steps."""
     return max(1, round(records / shards / steps))

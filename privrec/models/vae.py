@@ -8,7 +8,13 @@ from pydantic import Field
 from privrec.datasets.types import Histories
 from privrec.models.contract import PublicContext, Scorer
 from privrec.models.gradient_rounds import GradientRoundsModel, history_hashes
-from privrec.models.records import Recipe, RecordOptions, default_batch_size, dropout_masks
+from privrec.models.records import (
+    Recipe,
+    RecordOptions,
+    default_batch_size,
+    default_rounds,
+    dropout_masks,
+)
 from privrec.privacy.blocks import Contributions, Outer, Vectors
 from privrec.privacy.queries import Query, Tensors
 
@@ -60,8 +66,7 @@ class Vae(GradientRoundsModel):
         if context.mechanism == "dp-sgd":
             batch_size = default_batch_size(context.users, context.shards, steps=6)
             return Recipe(20, batch_size=batch_size, learning_rate=0.03, clip_norm=0.1)
-        # The mean of many clients' changes is a short step, so they take more rounds.
-        rounds = self.options.rounds or round(24 * context.shards**0.2)
+        rounds = self.options.rounds or default_rounds(context.shards)
         return Recipe(
             rounds,
             batch_size=max(default_batch_size(context.users, context.shards, steps=24), 32),

@@ -3,8 +3,6 @@
 A process may be killed between any two steps here, so each step is one rename.
 """
 
-import fcntl
-import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -12,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from privrec.core.errors import InputError
+from privrec.core.files import folder_lock
 from privrec.runs.folder import DRAWN, FIGURES, LEDGER, PRIVATE, RELEASE, REPORT, RESULT
 
 #: In `private/`: the settings and data that the run began with.
@@ -114,9 +113,7 @@ def _refusing(folder: Path) -> Iterator[None]:
 def _locked(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         with _refusing(folder):
-            lock = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(folder_lock(folder))
             _move_back(folder)
         yield
 

@@ -1,14 +1,12 @@
 """Writing a study's folder. Every file appears whole or not at all."""
 
-import fcntl
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from privrec.core.errors import InputError
-from privrec.core.files import read_json, write_atomically, write_json, writing
+from privrec.core.files import folder_lock, read_json, write_atomically, write_json, writing
 from privrec.core.text import printable
 from privrec.studies.stored import INDEX, STUDY_FORMAT, StoredStudy, is_study, record_path
 from privrec.studies.table_formats import markdown_text
@@ -24,9 +22,7 @@ def held_folder(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(folder_lock(folder))
             _prepare(folder)
         except BlockingIOError:
             raise InputError(

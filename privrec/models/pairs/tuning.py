@@ -7,7 +7,13 @@ their forms on a batch's mean, these hold from one batch size or data set to the
 from dataclasses import dataclass, replace
 
 from privrec.models.contract import PublicContext
-from privrec.models.records import Recipe, RecordOptions, default_batch_size, epoch_records
+from privrec.models.records import (
+    Recipe,
+    RecordOptions,
+    default_batch_size,
+    default_rounds,
+    epoch_records,
+)
 
 #: Under `dp-sgd`, factors = this × (records an item, over the noise) to this power.
 _FACTORS_BY_CLARITY = 0.3, 0.76
@@ -54,8 +60,7 @@ class Tuning:
                 clip_norm=0.01,
                 negatives=self.negatives,
             )
-        # The mean of many clients' changes is a short step, so they take more rounds.
-        recipe = Recipe(round(24 * context.shards**0.2), optimiser="sgd", negatives=self.negatives)
+        recipe = Recipe(default_rounds(context.shards), optimiser="sgd", negatives=self.negatives)
         rate, ridge, last_rate = self.rate, self.ridge, 0.05
         records = epoch_records(
             context, "interaction", options.cells_per_user or recipe.cells_per_user

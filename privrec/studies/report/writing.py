@@ -10,10 +10,9 @@ from privrec import __version__
 from privrec.core.errors import InputError
 from privrec.core.files import write_atomically
 from privrec.core.text import printable
+from privrec.runs.folder import FIGURES, REPORT
 from privrec.studies.report.figure_files import write_figures
 from privrec.studies.report.page import Page
-
-REPORT, FIGURES = "report.html", "figures"
 
 
 def write_page(page: Page, folder: Path, png: bool) -> Path:
