@@ -132,8 +132,7 @@ def _train_secure(
         payload,
         saved.get("state"),
         lambda: _update(client, placement, request, reply, node),
-        client.host.agreed_keys if client.host.is_simulated else None,
-        _size_to_mask_ahead(client.host, config) if stage == INPUT_STAGE else 0,
+        client.host.shared_work if client.host.is_simulated else None,
     )
     # Two sums that share some of their noise would expose the clients in which they differ.
     if stage == UNMASK_STAGE and not client.ledger.bind(saved["tag"], (payload["alive"], summed)):
@@ -142,13 +141,6 @@ def _train_secure(
     node.state[_SECURE_STATE] = ConfigRecord({} if state is None else {"state": state, "tag": tag})
     reply["secure"] = ConfigRecord(dict(answer))
     return reply
-
-
-def _size_to_mask_ahead(host: Host, config: RoundConfig) -> int:
-    """A real node builds no model until the request has passed the protocol's checks."""
-    if not (host.is_simulated and host.has_spare_core):
-        return 0
-    return host.model_for(config).queries[config.query].size
 
 
 def _update(

@@ -14,7 +14,6 @@ from privrec.core.devices import CPU, count_gpus
 from privrec.core.messages import RoundConfig
 from privrec.core.options import Options, Tag
 from privrec.core.settings import Settings, TrainingSettings
-from privrec.core.threads import blas_threads
 from privrec.datasets import stored_catalogue
 from privrec.datasets.types import Catalogue, Histories, Holdout, LikeRule
 from privrec.models.contract import Model, PublicContext
@@ -23,7 +22,7 @@ from privrec.models.user_count import COUNT_QUERIES, UserCount
 from privrec.privacy.ledger.ledger import Ledger, ledger_path
 from privrec.privacy.queries import Query
 from privrec.privacy.randomised_response import Flipped
-from privrec.privacy.secure_sum.client import AgreedKeys
+from privrec.privacy.secure_sum.simulation import SharedWork
 
 
 class ClientSettings(TrainingSettings):
@@ -106,11 +105,7 @@ class Host:
         self._built: tuple[object, ClientModel] | None = None
         #: The GPUs on which the whole model has been tried.
         self.tried_on: set[str] = set()
-        self.agreed_keys: AgreedKeys = {}
-
-    @cached_property
-    def has_spare_core(self) -> bool:
-        return blas_threads() > 1
+        self.shared_work = SharedWork()
 
     def open_ledger(self, client: int) -> Ledger:
         path = self.ledger_folder and ledger_path(self.ledger_folder, client)

@@ -1,13 +1,14 @@
 """Whole rounds of the secure sum: what it releases, what the server sees, what clients refuse."""
 
 import threading
-import time
+from concurrent.futures import wait
 from dataclasses import replace
 from itertools import combinations, product
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from scipy import stats
 
@@ -17,6 +18,7 @@ from privrec.privacy.secure_sum.crypto import (
     KEY_BYTES,
     MASKING,
     SECRET_BYTES,
+    Masks,
     RoundKeys,
     apply_masks,
 )
@@ -30,6 +32,7 @@ from privrec.privacy.secure_sum.protocol import (
     read_records,
 )
 from privrec.privacy.secure_sum.server import SecureSum
+from privrec.privacy.secure_sum.simulation import SharedWork
 
 ROUND = "round 1"
 
@@ -49,9 +52,9 @@ def secure_sum(topology, round_id, size, exchange):
 class Network:
     """Real clients behind an exchange that records everything, and can lose or alter replies."""
 
-    def __init__(self, topology, size=5, lost=None, alter=None):
+    def __init__(self, topology, size=5, lost=None, alter=None, shared=None):
         rng = np.random.default_rng(0)
-        self.topology, self.size = topology, size
+        self.topology, self.size, self.shared = topology, size, shared
         self.lost = lost or {}  # client -> the stage whose reply does not arrive
         self.alter = alter or {}  # (stage, client) -> a function of the reply
         self.inputs = {c: rng.integers(2**64, size=size, dtype=np.uint64) for c in topology.clients}
@@ -74,7 +77,8 @@ class Network:
             self.spent.append((stage, client))
             return self.inputs[client]
 
-        return respond(stage, client, topology or self.topology, round_id, request, state, vector)
+        topology = topology or self.topology
+        return respond(stage, client, topology, round_id, request, state, vector, self.shared)
 
     def assert_sums(self, absent=()):
         result = self.run()
@@ -99,85 +103,93 @@ def flip(field):
     return lambda reply: {**reply, field: bytes(byte ^ 1 for byte in reply[field])}
 
 
-class TestMasksOnTwoThreads:
+class TestMasksOnASpareCore:
     @pytest.fixture
-    def calls(self, monkeypatch):
-        made, function = [], crypto.masked_on_two_threads
+    def threads(self, monkeypatch):
+        """The thread on which each sum of masks was made."""
+        made, total = [], Masks.total
+        for module in ("simulation", "server"):
+            monkeypatch.setattr(f"privrec.privacy.secure_sum.{module}.has_spare_core", lambda: True)
+        monkeypatch.setattr("privrec.core.threads.has_spare_core", lambda: True)
         monkeypatch.setattr(
-            crypto, "masked_on_two_threads", lambda *a: made.append(1) or function(*a)
+            Masks, "total", lambda *a: made.append(threading.current_thread()) or total(*a)
         )
         return made
 
-    def test_a_client_sends_the_same(self, calls):
-        network = Network(topology_of(3, 0, 1), size=400_001)
-        network.assert_sums()
-        calls.clear()
-        asked = network.requests[INPUT_STAGE, 1], network.states_before[INPUT_STAGE, 1]
-        given = network.topology, ROUND, *asked, network.inputs[1].view
-        before = network.inputs[1].copy()
-        reply, _ = respond(INPUT_STAGE, 1, *given, size=network.size)
-        assert (reply, calls) == (network.replies[INPUT_STAGE, 1], [1])
-        assert np.array_equal(network.inputs[1], before)
+    @pytest.mark.parametrize(
+        "lost", [{}, {2: "shares"}, {2: INPUT_STAGE}, {5: "keys", 0: "shares"}]
+    )
+    def test_clients_send_what_each_would_alone(self, threads, lost):
+        network = Network(topology_of(9, 2, 1), size=130_001, lost=lost, shared=SharedWork())
+        network.assert_sums(absent=lost)
+        assert set(threads) > {threading.current_thread()}
+        assert not any(vars(network.shared)[name] for name in ("agreed", "_expected", "_begun"))
+        network.shared = None
+        for (stage, client), request in network.requests.items():
+            if stage == INPUT_STAGE:
+                alone, _ = network.ask(stage, client, request, network.states_before[stage, client])
+                assert alone == network.replies[stage, client]
 
-    @pytest.mark.parametrize("has_core", [False, True])
-    def test_the_server_removes_them_also_after_a_dropout(self, monkeypatch, calls, has_core):
-        monkeypatch.setattr("privrec.privacy.secure_sum.server.has_spare_core", lambda: has_core)
-        Network(topology_of(5, 1, 1), size=200_001, lost={2: INPUT_STAGE}).assert_sums(absent=[2])
-        assert len(calls) == has_core
+    def test_masks_made_ahead_serve_once_and_only_at_their_size(self, threads):
+        first, second = (Masks((bytes([n]) * KEY_BYTES,), (bytes(KEY_BYTES),)) for n in (1, 2))
+        shared, vector = SharedWork(), np.arange(300_000, dtype=np.uint64)
+        shared.expect(second)
+        shared.masked(vector, first)
+        [made] = wait(shared._begun.values()).done
+        for size in (299_999, 300_000, 300_000):
+            expected = vector[:size] + second.total(size)
+            assert np.array_equal(shared.masked(vector[:size], second), expected)
+        assert np.array_equal(made.result(), expected)
+        assert np.array_equal(vector, np.arange(300_000))
 
-    @pytest.mark.parametrize("wait", [0, 0.05])
-    def test_each_is_applied_once_whichever_thread_takes_it(self, wait):
-        keys = [bytes([n]) * KEY_BYTES for n in range(30)]
-        plain = np.arange(140_001, dtype=np.uint64)
-        vector = plain.copy()
-        apply_masks(plain, keys[:11], keys[11:])
-        masked = crypto.masked_on_two_threads(
-            lambda: time.sleep(wait) or vector, len(vector), keys[:11], keys[11:]
-        )
-        assert np.array_equal(masked, plain)
+    def test_the_thread_ends_with_its_owner(self, threads):
+        shared = SharedWork()
+        [thread] = shared.meanwhile(lambda: [threading.current_thread()])()
+        del shared
+        thread.join(10)
+        assert not thread.is_alive()
 
-    def test_an_error_on_either_thread_is_raised_and_leaves_no_thread(self, monkeypatch):
-        def interrupted():
-            raise KeyboardInterrupt
 
-        def failing(*_):
-            failed.set()
-            raise MemoryError
+class TestKeyAgreement:
+    def test_is_the_x25519_of_another_library(self):
+        rng = np.random.default_rng(0)
+        for _ in range(50):
+            own, other = (X25519PrivateKey.from_private_bytes(rng.bytes(32)) for _ in "ab")
+            public = crypto.public_key(other.private_bytes_raw())
+            assert public == other.public_key().public_bytes_raw()
+            assert crypto.agree(own.private_bytes_raw(), public) == own.exchange(other.public_key())
 
-        keys, threads, failed = [bytes(KEY_BYTES)], threading.active_count(), threading.Event()
-        with pytest.raises(KeyboardInterrupt):
-            crypto.masked_on_two_threads(interrupted, 9, keys, [])
-        monkeypatch.setattr(crypto, "apply_masks", failing)
-        with pytest.raises(MemoryError):
-            crypto.masked_on_two_threads(
-                lambda: np.zeros(9 * failed.wait(), np.uint64), 9, keys, []
-            )
-        assert threading.active_count() == threads
+    @pytest.mark.parametrize(
+        "public", [bytes(32), b"\x01" + bytes(31), (2**255 - 20).to_bytes(32, "little"), b"\x09"]
+    )
+    def test_refuses_a_point_of_low_order_or_a_short_one(self, public):
+        with pytest.raises(ProtocolError, match="not valid"):
+            crypto.agree(bytes(range(32)), public)
 
 
 class TestKeysAgreedOnce:
     """A simulation's clients hand each other the keys that both would compute."""
 
     @staticmethod
-    def share_request(network, client, agreed):
+    def share_request(network, client, work):
         request, state = network.requests["shares", client], network.states_before["shares", client]
-        after = respond("shares", client, network.topology, ROUND, request, state, None, agreed)[1]
+        after = respond("shares", client, network.topology, ROUND, request, state, None, work)[1]
         return ClientState.from_bytes(after).peers
 
     def test_they_are_those_that_each_would_compute_and_none_is_left(self):
-        network, agreed = Network(topology_of(12, 2, 2)), {}
+        network, work = Network(topology_of(12, 2, 2)), SharedWork()
         network.run()
         for client in range(12):
-            shared = self.share_request(network, client, agreed)
+            shared = self.share_request(network, client, work)
             assert shared == self.share_request(network, client, None)
-            assert bool(agreed) == (client < 11)
+            assert bool(work.agreed) == (client < 11)
 
     def test_a_swapped_public_key_finds_none(self):
-        network, agreed = Network(topology_of(2, 0, 0)), {}
+        network, work = Network(topology_of(2, 0, 0)), SharedWork()
         network.run()
-        first = self.share_request(network, 0, agreed)
+        first = self.share_request(network, 0, work)
         network.requests["shares", 1]["keys"] = bytes(range(64))
-        swapped = self.share_request(network, 1, agreed)
+        swapped = self.share_request(network, 1, work)
         assert swapped == self.share_request(network, 1, None)
         assert swapped[0] != first[1]
 
@@ -251,10 +263,11 @@ class TestSum:
         Repeating(topology_of(5, 1, 0)).assert_sums()
 
     @pytest.mark.parametrize("mode", [modes.GCM, crypto._counter_mode])
-    def test_masks_are_aes_counter_streams_across_chunks(self, monkeypatch, mode):
+    @pytest.mark.parametrize("size", [1, 4095, 70_001])
+    def test_masks_are_aes_counter_streams_of_any_length(self, monkeypatch, mode, size):
         monkeypatch.setattr(crypto, "_fastest_mode", lambda: mode)
-        key, vector = bytes(range(32)), np.zeros(70_001, np.uint64)
-        apply_masks(vector, [key], [])
+        key, vector = bytes(range(32)), np.zeros(size, np.uint64)
+        apply_masks(vector, Masks((key,), ()))
         counter = modes.CTR(key[16:28] + (2).to_bytes(4, "big"))
         stream = Cipher(algorithms.AES(key[:16]), counter).encryptor()
         assert vector.tobytes() == stream.update(bytes(vector.nbytes))
@@ -315,7 +328,7 @@ class TestServersView:
                 key = keys.pair_key(MASKING, known, private, other, public)
                 (subtract if client < peer else add).append(key)
         view = network.masked(client)
-        apply_masks(view, add, subtract)
+        apply_masks(view, Masks(add, subtract))
         return view
 
     def test_each_reply_is_uniform(self, network):
@@ -333,7 +346,7 @@ class TestServersView:
         view = self.strip(network, 4, colluders=[])
         assert looks_uniform(view)
         seed = ClientState.from_bytes(network.states[4]).own["seed"]
-        apply_masks(view, [], [RoundKeys.of(network.topology, ROUND).self_mask_key(4, seed)])
+        apply_masks(view, Masks((), [RoundKeys.of(network.topology, ROUND).self_mask_key(4, seed)]))
         np.testing.assert_array_equal(view, network.inputs[4])
 
     def test_only_one_kind_of_share_is_revealed_for_each_client(self, network):

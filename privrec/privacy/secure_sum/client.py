@@ -12,10 +12,16 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from privrec.privacy.secure_sum import crypto
-from privrec.privacy.secure_sum.crypto import CHANNEL, KEY_BYTES, MASKING, SECRET_BYTES, RoundKeys
+from privrec.privacy.secure_sum.crypto import (
+    CHANNEL,
+    KEY_BYTES,
+    MASKING,
+    SECRET_BYTES,
+    Masks,
+    RoundKeys,
+)
 from privrec.privacy.secure_sum.protocol import (
     INPUT_STAGE,
     KEYS_STAGE,
@@ -27,10 +33,9 @@ from privrec.privacy.secure_sum.protocol import (
     Topology,
     read_records,
 )
+from privrec.privacy.secure_sum.simulation import SharedWork
 
 _SEED = "seed"
-#: A pair's two keys, under all that they follow from: the round, and each side's index and keys.
-AgreedKeys = dict[tuple[bytes, frozenset[tuple[int, bytes]]], tuple[bytes, bytes]]
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,7 @@ def respond(
     request: Payload,
     state: bytes | None,
     vector: Callable[[], np.ndarray],
-    agreed: AgreedKeys | None = None,
-    size: int = 0,
+    shared: SharedWork | None = None,
 ) -> tuple[Payload, bytes | None]:
     """Answer one request. Returns the reply and the new state, which is None after the last stage.
 
@@ -88,27 +92,26 @@ def respond(
         request: The server's message.
         state: What the previous stage returned.
         vector: Gives the encoded update. It is called only in `INPUT_STAGE`, after every check.
-        agreed: Shared by a simulation's clients. Both of a pair arrive at the same keys, so the
-            first leaves them here, and the second takes them.
-        size: The update's length, where a spare core may make its masks meanwhile.
+        shared: Only for a simulation's clients.
     """
-    agreed = {} if agreed is None else agreed
+    shared = shared or SharedWork()
     if client not in topology.ring:
         raise ProtocolError(f"Client {client} is not in this round.")
     index = topology.ring.index(client)
     keys = RoundKeys.of(topology, round_id)
     if stage == KEYS_STAGE:
-        agreed.clear()
+        shared.clear()
         reply, after = _advertise_keys(topology, keys, index, request)
         return reply, after.to_bytes()
 
     before = _resume(state, stage, keys, index)
     before = replace(before, alive=_read_alive(topology, before, request))
     if stage == SHARES_STAGE:
-        reply, after = _share_secrets(topology, keys, before, request, agreed)
+        reply, after = _share_secrets(topology, keys, before, request, shared)
     elif stage == INPUT_STAGE:
-        reply, after = _mask_input(keys, before, request, vector, size)
+        reply, after = _mask_input(keys, before, request, vector, shared)
     else:
+        shared.clear()
         return _unmask(topology, before), None
     return reply, after.to_bytes()
 
@@ -152,28 +155,36 @@ def _advertise_keys(
     return reply, ClientState(keys.digest, index, SHARES_STAGE, everyone, own, {})
 
 
-def _public_bytes(*keys: X25519PrivateKey) -> bytes:
-    return b"".join(key.public_key().public_bytes_raw() for key in keys)
+def _public_bytes(*private: bytes) -> bytes:
+    return b"".join(map(crypto.public_key, private))
+
+
+def _pair_keys(
+    keys: RoundKeys, state: ClientState, advertised: dict[int, bytes], shared: SharedWork
+) -> dict[int, tuple[bytes, bytes]]:
+    """For each neighbour, the key of the channel and that of the mask."""
+    index, agreed = state.index, shared.agreed
+    private = {use: keys.private_key(use, index, state.own[use]) for use in (CHANNEL, MASKING)}
+    mine = index, _public_bytes(*private.values())
+    pairs = {peer: (keys.digest, frozenset({mine, (peer, k)})) for peer, k in advertised.items()}
+    new = [peer for peer, pair in pairs.items() if pair not in agreed]
+
+    def agree(use: str, part: slice) -> list[bytes]:
+        return [keys.pair_key(use, index, private[use], p, advertised[p][part]) for p in new]
+
+    channels = shared.meanwhile(lambda: agree(CHANNEL, slice(KEY_BYTES)))
+    masks = agree(MASKING, slice(KEY_BYTES, None))
+    found = dict(zip(new, zip(channels(), masks, strict=True), strict=True))
+    agreed.update({pairs[peer]: both for peer, both in found.items()})
+    return {peer: found.get(peer) or agreed.pop(pair) for peer, pair in pairs.items()}
 
 
 def _share_secrets(
-    topology: Topology, keys: RoundKeys, state: ClientState, request: Payload, agreed: AgreedKeys
+    topology: Topology, keys: RoundKeys, state: ClientState, request: Payload, shared: SharedWork
 ) -> tuple[Payload, ClientState]:
     index, own = state.index, state.own
     peers = [peer for peer in topology.adjacent(index) if peer in state.alive]
-    advertised = read_records(request, "keys", peers, 2 * KEY_BYTES)
-    channel = keys.private_key(CHANNEL, index, own[CHANNEL])
-    masking = keys.private_key(MASKING, index, own[MASKING])
-    mine, pair_keys = _public_bytes(channel, masking), {}
-    for peer, public in advertised.items():
-        pair = keys.digest, frozenset({(index, mine), (peer, public)})
-        if pair in agreed:
-            pair_keys[peer] = agreed.pop(pair)
-            continue
-        pair_keys[peer] = agreed[pair] = (
-            keys.pair_key(CHANNEL, index, channel, peer, public[:KEY_BYTES]),
-            keys.pair_key(MASKING, index, masking, peer, public[KEY_BYTES:]),
-        )
+    pair_keys = _pair_keys(keys, state, read_records(request, "keys", peers, 2 * KEY_BYTES), shared)
     masking_shares = crypto.split_secret(topology, index, own[MASKING])
     seed_shares = crypto.split_secret(topology, index, own[_SEED])
     ciphertexts = b"".join(
@@ -181,7 +192,18 @@ def _share_secrets(
         for peer, (channel_key, _) in pair_keys.items()
     )
     after = replace(state, next_stage=INPUT_STAGE, own={_SEED: own[_SEED]}, peers=pair_keys)
+    shared.expect(_masks(keys, after))
     return {"boxes": ciphertexts}, after
+
+
+def _masks(keys: RoundKeys, state: ClientState) -> Masks:
+    """The self-mask, and one for each neighbour that is still in the round."""
+    pairs = [(peer, key) for peer, (_, key) in state.peers.items() if peer in state.alive]
+    own = keys.self_mask_key(state.index, state.own[_SEED])
+    return Masks(
+        (own, *(key for peer, key in pairs if state.index < peer)),
+        tuple(key for peer, key in pairs if peer < state.index),
+    )
 
 
 def _mask_input(
@@ -189,30 +211,23 @@ def _mask_input(
     state: ClientState,
     request: Payload,
     vector: Callable[[], np.ndarray],
-    size: int,
+    shared: SharedWork,
 ) -> tuple[Payload, ClientState]:
     peers = [peer for peer in state.peers if peer in state.alive]
-    add, subtract = [keys.self_mask_key(state.index, state.own[_SEED])], list[bytes]()
     held = {}
     for peer, ciphertext in read_records(request, "boxes", peers, crypto.CIPHERTEXT_BYTES).items():
-        channel_key, mask_key = state.peers[peer]
-        (add if state.index < peer else subtract).append(mask_key)
         # A damaged ciphertext costs one share. To refuse would let a client evict its neighbours.
-        if shares := crypto.decrypt_shares(channel_key, peer, ciphertext):
+        if shares := crypto.decrypt_shares(state.peers[peer][0], peer, ciphertext):
             held[peer] = (shares[:SECRET_BYTES], shares[SECRET_BYTES:])
 
-    if size * (len(add) + len(subtract)) < crypto.WORTH_A_THREAD:
-        masked = _words(vector())
-        crypto.apply_masks(masked, add, subtract)
-    else:
-        masked = crypto.masked_on_two_threads(lambda: _words(vector()), size, add, subtract)
+    masked = shared.masked(_words(vector()), _masks(keys, state))
     return {"masked": masked.tobytes()}, replace(state, next_stage=UNMASK_STAGE, peers=held)
 
 
 def _words(update: np.ndarray) -> np.ndarray:
     if update.dtype != np.uint64:
         raise TypeError(f"The update must be encoded as uint64, not {update.dtype}.")
-    return update.astype(crypto.WORD, order="C").reshape(-1)
+    return update.astype(crypto.WORD, order="C", copy=False).reshape(-1)
 
 
 def _unmask(topology: Topology, state: ClientState) -> Payload:

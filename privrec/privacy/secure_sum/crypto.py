@@ -1,10 +1,10 @@
 """The cryptography of a secure sum: key agreement, Shamir shares, their encryption, and masks.
 
-Secrets are 128 bits from the operating system, also under `--seed`, and new in every round. X25519,
+Secrets are 128 bits from the operating system, also under `--seed`, and new in every round.
 HKDF-SHA256, AES-GCM for the shares and the AES-128 counter-mode masks come from `cryptography`.
+X25519 comes from PyNaCl, which lets go of Python's lock, so that two threads can agree on keys.
 Shamir sharing comes from `shamirs`, over the prime 2^128 − 159, and takes 2 × degree × threshold
-field products for a client. Only in a simulation do two neighbours in one process compute their
-common keys once.
+field products for a client.
 """
 
 import hashlib
@@ -12,21 +12,21 @@ import json
 import os
 import secrets
 import timeit
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import islice
 from typing import Self
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from nacl.bindings import crypto_scalarmult, crypto_scalarmult_base
+from nacl.exceptions import CryptoError
 
 from privrec.privacy.secure_sum.protocol import ProtocolError, Topology
 
@@ -51,7 +51,7 @@ WORD = np.dtype("<u8")
 # The zeros, the key stream and the piece of the vector stay in the cache across all the masks.
 _CHUNK_WORDS, _LONG_CHUNK_WORDS = 2**14, 2**17
 _ZEROS = memoryview(bytes(_LONG_CHUNK_WORDS * WORD.itemsize))
-_BLOCK_WORDS = 2
+_BLOCK_WORDS, _SHORT_WORDS = 2, 2**12
 #: So many words of masks take about half a millisecond.
 WORTH_A_THREAD = 500_000
 
@@ -69,12 +69,10 @@ class RoundKeys:
         public = json.dumps(["privrec secure sum 1", round_id, shape, topology.ring])
         return cls(hashlib.sha256(public.encode()).digest())
 
-    def private_key(self, purpose: str, index: int, secret: bytes) -> X25519PrivateKey:
-        return X25519PrivateKey.from_private_bytes(self._derive(secret, f"{purpose} key {index}"))
+    def private_key(self, purpose: str, index: int, secret: bytes) -> bytes:
+        return self._derive(secret, f"{purpose} key {index}")
 
-    def pair_key(
-        self, purpose: str, index: int, private: X25519PrivateKey, peer: int, public: bytes
-    ) -> bytes:
+    def pair_key(self, purpose: str, index: int, private: bytes, peer: int, public: bytes) -> bytes:
         """The key that `index` and `peer` both arrive at."""
         pair = f"{min(index, peer)} {max(index, peer)}"
         return self._derive(agree(private, public), f"{purpose} pair {pair}")
@@ -90,12 +88,16 @@ class RoundKeys:
         return HKDF(SHA256(), KEY_BYTES, salt=self.digest, info=label.encode()).derive(secret)
 
 
-def agree(private: X25519PrivateKey, public: bytes) -> bytes:
+def public_key(private: bytes) -> bytes:
+    return crypto_scalarmult_base(private)
+
+
+def agree(private: bytes, public: bytes) -> bytes:
     """The Diffie-Hellman secret. Refuses a point of low order, whose secret anyone knows."""
-    try:
-        return private.exchange(X25519PublicKey.from_public_bytes(public))
-    except ValueError as error:
-        raise ProtocolError("A public key is not valid.") from error
+    if len(private) == len(public) == KEY_BYTES:  # libsodium reads so many, whatever it is given
+        with suppress(CryptoError):
+            return crypto_scalarmult(private, public)
+    raise ProtocolError("A public key is not valid.")
 
 
 def new_secret() -> bytes:
@@ -143,42 +145,33 @@ def decrypt_shares(key: bytes, owner: int, ciphertext: bytes) -> bytes | None:
         return None
 
 
-def masked_on_two_threads(
-    vector: Callable[[], np.ndarray], size: int, add: Iterable[bytes], subtract: Iterable[bytes]
-) -> np.ndarray:
-    """What `apply_masks` makes of `vector()`, which is changed in place.
+@dataclass(frozen=True)
+class Masks:
+    """The 32-byte keys of masks, by their sign."""
 
-    A second thread begins on the masks, and this one joins in once it has made the vector.
-    """
-    waiting = deque([*(([key], []) for key in add), *(([], [key]) for key in subtract)])
+    add: tuple[bytes, ...] = field(repr=False)
+    subtract: tuple[bytes, ...] = field(repr=False)
 
-    def take_masks(total: np.ndarray) -> np.ndarray:
-        while True:
-            try:
-                keys = waiting.popleft()
-            except IndexError:
-                return total
-            apply_masks(total, *keys, _LONG_CHUNK_WORDS)  # long pieces, as each needs the GIL
+    @property
+    def count(self) -> int:
+        return len(self.add) + len(self.subtract)
 
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            others = thread.submit(lambda: take_masks(np.zeros(size, WORD)))
-            masked = take_masks(vector().reshape(size))
-        finally:
-            waiting.clear()  # so that an error waits for no more than one mask
-    masked += others.result()
-    return masked
+    def total(self, size: int) -> np.ndarray:
+        """Their sum, for a second thread: in long pieces, as each needs Python's lock."""
+        total = np.zeros(size, WORD)
+        apply_masks(total, self, _LONG_CHUNK_WORDS)
+        return total
 
 
-def apply_masks(
-    vector: np.ndarray, add: Iterable[bytes], subtract: Iterable[bytes], chunk: int = _CHUNK_WORDS
-) -> None:
-    """Add and subtract, in place and modulo 2^64, the masks of the given 32-byte keys.
-
-    A large round spends most of its time here.
-    """
-    signed: list[tuple[CipherContext, np.ufunc]] = [(_key_stream(key), np.add) for key in add]
-    signed += [(_key_stream(key), np.subtract) for key in subtract]
+def apply_masks(vector: np.ndarray, masks: Masks, chunk: int = _CHUNK_WORDS) -> None:
+    """Add and subtract them in place, modulo 2^64. A large round spends most of its time here."""
+    keys = [(key, np.add) for key in masks.add] + [(key, np.subtract) for key in masks.subtract]
+    if len(vector) <= _SHORT_WORDS:  # one call makes the same stream, and is quicker to set up
+        for key, combine in keys:
+            sealed = AESGCM(key[:16]).encrypt(key[16:28], _ZEROS[: vector.nbytes], None)
+            combine(vector, np.frombuffer(sealed, WORD, len(vector)), vector)
+        return
+    signed = [(_key_stream(key), combine) for key, combine in keys]
     # update_into may ask for a block more room than it writes.
     buffer = np.empty(chunk + _BLOCK_WORDS, WORD)
     buffer_bytes = buffer.view(np.uint8).data

@@ -6,15 +6,15 @@ dropouts it raises that error if too few shares arrive. A rebuilt secret that do
 public key or commitment raises `ProtocolError`, rather than give a wrong sum.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from privrec.core.threads import has_spare_core
+from privrec.core.threads import has_spare_core, meanwhile
 from privrec.privacy.secure_sum import crypto
-from privrec.privacy.secure_sum.crypto import KEY_BYTES, MASKING, SECRET_BYTES, RoundKeys
+from privrec.privacy.secure_sum.crypto import KEY_BYTES, MASKING, SECRET_BYTES, Masks, RoundKeys
 from privrec.privacy.secure_sum.protocol import (
     INPUT_STAGE,
     KEYS_STAGE,
@@ -81,7 +81,7 @@ class SecureSum:
         self.total += np.frombuffer(read_field(reply, "masked", self.total.nbytes), crypto.WORD)
 
     def _collect_keys(self) -> set[int]:
-        throwaway_key = X25519PrivateKey.generate()
+        throwaway_key = os.urandom(KEY_BYTES)
 
         def accept(index: int, reply: Payload) -> None:
             public = read_field(reply, "keys", 2 * KEY_BYTES)
@@ -124,10 +124,14 @@ class SecureSum:
             # Apply the pairwise masks that the dropout would have, and they cancel.
             for peer, key in self._pair_keys(index, self._peers(index, included)).items():
                 (add if index < peer else subtract).append(key)
-        if len(self.total) * len(subtract) >= crypto.WORTH_A_THREAD and has_spare_core():
-            crypto.masked_on_two_threads(lambda: self.total, len(self.total), add, subtract)
-        else:
-            crypto.apply_masks(self.total, add, subtract)
+        size = len(self.total)
+        if size * len(subtract) < crypto.WORTH_A_THREAD or not has_spare_core():
+            crypto.apply_masks(self.total, Masks(tuple(add), tuple(subtract)))
+            return
+        own, other = (Masks(tuple(add[half::2]), tuple(subtract[half::2])) for half in (0, 1))
+        with meanwhile(lambda: other.total(size)) as others:
+            self.total += own.total(size)
+            self.total += others()
 
     def _seed(self, index: int) -> bytes:
         if index in self.seeds:
@@ -141,7 +145,7 @@ class SecureSum:
         if not peers:
             return {}
         private = self.keys.private_key(MASKING, index, self._recover(index))
-        if private.public_key().public_bytes_raw() != self.public_keys[index][KEY_BYTES:]:
+        if crypto.public_key(private) != self.public_keys[index][KEY_BYTES:]:
             raise self._damaged(index)
         public = {peer: self.public_keys[peer][KEY_BYTES:] for peer in peers}
         return {p: self.keys.pair_key(MASKING, index, private, p, public[p]) for p in peers}
