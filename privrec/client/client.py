@@ -96,8 +96,9 @@ class Client:
         if query.name not in built.tried:
             shard_sum.dry_run()
             built.tried.add(query.name)
-            if query.noise == "gaussian":
-                GAUSSIAN_VALUES.expect(query.size * len(self.host.shards))
+            to_come = (each for name, each in built.queries.items() if name not in built.tried)
+            entries = sum(each.size for each in (query, *to_come) if each.noise == "gaussian")
+            GAUSSIAN_VALUES.expect(entries * len(self.host.shards))
         total = shard_sum.bounded_sum(histories)
         noised = self.noised(query, total, terms, self._request(config, state))
         if settings.mechanism.uses_secure_sum:

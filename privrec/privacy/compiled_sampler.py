@@ -20,32 +20,33 @@ def settle_gaussian(
     bits: int,
     uniform_bits: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The signed values that it accepts, a mask of their proposals, and those that it leaves open.
+    """The signed values that it accepts, the proposals that it leaves open, and their places there.
 
     Args:
         cells: Each proposal's place in the table of blocks.
         drawn: Its word, as int64.
-        tables: That table, and each block's start, mask, envelope and least probability.
+        tables: That table, and each block's start, mask, envelope and limit of sure acceptance.
         bits: The scale's logarithm.
         uniform_bits: How many of a word's top bits are those of a uniform real.
     """
-    blocks, starts, masks, envelopes, least = tables
+    blocks, starts, masks, envelopes, sure = tables
     unit, factor, top = 2.0**uniform_bits, -0.5 * 4.0**-bits, (1 << uniform_bits) - 1
-    values, kept = np.empty(len(drawn), np.int64), np.zeros(len(drawn), np.bool_)
-    left, count = [0 for _ in range(0)], 0  # numba must be shown a list's type
+    values, left = np.empty(len(drawn), np.int64), np.empty((2, len(drawn)), np.intp)
+    count, opened = np.uint64(0), 0
     for at in range(len(drawn)):
         block, word = np.uint16(blocks[cells[at]]), drawn[at]
         value, uniform = starts[block] + (word & masks[block]), word >> (64 - uniform_bits) & top
-        if least[block] * unit - uniform <= 3:  # for one in ten
-            gap = math.exp(float(value) * value * factor) / envelopes[block] * unit - uniform
-            if block == len(starts) - 1 or (gap >= -2 and (gap <= 3 or value == 0)):
-                left.append(at)
-                continue
-            if gap < 0:
-                continue
-        values[np.uint64(count)], kept[at] = value * (word << uniform_bits >> 63 | 1), True
-        count += 1
-    return values[:count], kept, np.array(left)
+        values[count] = value * (word << uniform_bits >> 63 | 1)
+        if uniform < sure[block]:  # for nine in ten
+            count += np.uint64(1)
+            continue
+        gap = math.exp(float(value) * value * factor) / envelopes[block] * unit - uniform
+        if (block == len(starts) - 1) | ((gap >= -2) & ((gap <= 3) | (value == 0))):
+            left[0, opened], left[1, opened] = at, count
+            opened += 1
+        else:
+            count += np.uint64(gap > 0)
+    return values[:count], left[0, :opened], left[1, :opened]
 
 
 @compiled

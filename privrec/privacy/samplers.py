@@ -172,10 +172,11 @@ class _RejectionSampler:
         # In proportion to the probability of proposing each value, and never below its weight.
         # The factor has 24 bits and `cells` 17, and spans are powers of two, so these are exact.
         self._envelopes = cells / spans * float(np.float32(1 / cells_per_weight))
-        # The probability of accepting a block's last value, which is the least. Zero and the last
-        # block have rules of their own.
-        self._least = weights.approximate(self._starts + self._masks) / self._envelopes
-        self._least[[0, -1]] = 0
+        # A uniform below this accepts the block's last and least likely value, with a gap above 3.
+        # Zero and the last block have rules of their own.
+        least = weights.approximate(self._starts + self._masks) / self._envelopes
+        self._sure = (least * 2**_UNIFORM_BITS).astype(np.int64) - 3
+        self._sure[[0, -1]] = 0
 
     def sample(self, words: _Words, size: int, signed: bool = False) -> np.ndarray:
         values, done = np.empty(size, np.int64), 0
@@ -199,15 +200,15 @@ class _RejectionSampler:
     ) -> np.ndarray:
         from privrec.privacy.compiled_sampler import settle_gaussian
 
-        tables = self._blocks, self._starts, self._masks, self._envelopes, self._least
+        tables = self._blocks, self._starts, self._masks, self._envelopes, self._sure
         bits = self._weights.bits
-        accepted, settled, left = settle_gaussian(cells, drawn, tables, bits, _UNIFORM_BITS)
+        accepted, left, places = settle_gaussian(cells, drawn, tables, bits, _UNIFORM_BITS)
         if not len(left):
             return accepted
         values, kept = self._judged(words, cells[left], drawn[left], signed=True)
         if not kept.any():
             return accepted
-        return np.insert(accepted, np.cumsum(settled)[left[kept]], values[kept])
+        return np.insert(accepted, places[kept], values[kept])
 
     def _judged(
         self, words: _Words, cells: np.ndarray, drawn: np.ndarray, signed: bool
@@ -217,12 +218,15 @@ class _RejectionSampler:
         values = self._masks.take(blocks)
         values &= drawn
         values += self._starts.take(blocks)
+        kept = _uniforms(drawn) < self._sure.take(blocks)
+        rest = np.flatnonzero(~kept)
+        blocks = blocks.take(rest)
         envelopes = self._envelopes.take(blocks)
         for at in np.flatnonzero(blocks == len(self._starts) - 1):
             runs = words.heads_in_a_row()
-            values[at] += runs << self._weights.bits
+            values[rest[at]] += runs << self._weights.bits
             envelopes[at] /= 2**runs
-        kept = _bernoulli(words, drawn, self._weights, values, envelopes)
+        kept[rest] = _bernoulli(words, drawn[rest], self._weights, values[rest], envelopes)
         if signed:
             signs = drawn << _UNIFORM_BITS >> 63 | 1
             if not values.all():  # zero is proposed with either sign, and must count once
@@ -236,6 +240,10 @@ def _sampler(weights: _Weights) -> _RejectionSampler:
     return _RejectionSampler(weights)
 
 
+def _uniforms(drawn: np.ndarray) -> np.ndarray:
+    return (drawn.view(np.uint64) >> (64 - _UNIFORM_BITS)).view(np.int64)
+
+
 def _bernoulli(
     words: _Words, drawn: np.ndarray, weights: _Weights, values: np.ndarray, envelopes: np.ndarray
 ) -> np.ndarray:
@@ -245,7 +253,7 @@ def _bernoulli(
     of the last of those bits, the real is at most 1 above them, and the floating-point probability
     is off by less than 1. So only a gap from −1 to 2 leaves the answer open.
     """
-    uniforms = (drawn.view(np.uint64) >> (64 - _UNIFORM_BITS)).view(np.int64)
+    uniforms = _uniforms(drawn)
     gaps = weights.approximate(values)
     gaps /= envelopes
     gaps *= 2**_UNIFORM_BITS
