@@ -24,6 +24,7 @@ from privrec.engines.base import (
     RUN_ID,
     DirectGrid,
     broken_gpu,
+    client_of,
     gpus_for,
     in_turn,
     named_gpus,
@@ -31,7 +32,7 @@ from privrec.engines.base import (
     raise_if_device_failed,
 )
 from privrec.privacy.ledger.journal import grouped_syncs
-from privrec.privacy.ledger.ledger import Ledger
+from privrec.privacy.ledger.ledger import Ledger, begin_together
 
 logger = logging.getLogger(__name__)
 #: Longer than any run, and short enough for the system's timer.
@@ -105,6 +106,10 @@ class Nodes:
     def state(self, client: int) -> RecordDict:
         return self._contexts[FIRST_NODE_ID + client].state
 
+    def ledgers_to_charge(self, messages: Iterable[Message]) -> list[Ledger]:
+        asked = {client_of(each) for each in messages if "terms" in each.content}
+        return [self.ledgers[client] for client in asked & self.ledgers.keys()]
+
     def answer(
         self, message: Message, timeout: float | None = None, threads: int | None = None
     ) -> Message:
@@ -121,7 +126,7 @@ class LocalGrid(DirectGrid):
     """Calls the ClientApp for each message in turn."""
 
     #: Clients answer in turn, so all that a wave shares is one wait for their ledgers.
-    wave_bytes = 4 * 2**20
+    wave_bytes = 16 * 2**20
 
     def __init__(self, nodes: Nodes, clients: int) -> None:
         super().__init__(clients)
@@ -142,6 +147,8 @@ class LocalGrid(DirectGrid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
+        messages = list(messages)
+        begin_together(self._nodes.ledgers_to_charge(messages))
         with grouped_syncs():  # no reply is handed over before all of their charges are on disk
             replies = [self._nodes.answer(each, timeout, self.fixed_threads) for each in messages]
         for reply in replies:

@@ -11,7 +11,7 @@ from privrec.engines.local import LocalGrid
 from privrec.privacy.accounting.events import Event
 from privrec.privacy.accounting.gaussian import gaussian_multiplier
 from privrec.privacy.ledger.journal import grouped_syncs, seal_path
-from privrec.privacy.ledger.ledger import Ledger
+from privrec.privacy.ledger.ledger import Ledger, begin_together
 from privrec.runs.training import host_of, train_on
 
 A_THIRD = Event("gaussian", gaussian_multiplier(1, 1e-5) * 3**0.5 * (1 + 1e-9))
@@ -262,3 +262,19 @@ def test_a_failed_sync_withholds_the_whole_wave(tmp_path, monkeypatch):
     with pytest.raises(StorageError, match="Input/output"):
         train_on(LocalGrid.of(host_of(job, tmp_path)), job, progress)
     assert rounds == [0, 1]
+
+
+def test_ledgers_begun_together_are_charged_as_any_other(tmp_path):
+    ledgers = [open_ledger(tmp_path / f"client-{n}.jsonl") for n in range(6)]
+    damaged = tmp_path / "client-0.secret"
+    damaged.write_text("no record\n")
+    begin_together([*ledgers, open_ledger(None)])
+    with pytest.raises(InputError, match="damaged"):
+        charge(ledgers[0], "a", A_THIRD)
+    secrets = {each.path.with_suffix(".secret").read_bytes() for each in ledgers[1:]}
+    assert len(secrets) == 5
+    for ledger in ledgers[1:]:
+        assert ledger.events() == []
+        charge(ledger, "a", A_THIRD)
+        assert open_ledger(ledger.path).events() == [A_THIRD]
+        assert ledger.path.with_suffix(".secret").read_bytes() in secrets

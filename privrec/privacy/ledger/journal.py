@@ -41,7 +41,7 @@ SEAL_SUFFIX = ".seal"
 _START_OF_A_RECORD = re.compile(rb"\{[ -~]*")
 #: The journals that the open `grouped_syncs` has yet to sync.
 _GROUP: ContextVar[dict["Journal", Path] | None] = ContextVar("grouped syncs", default=None)
-_SYNCS_AT_ONCE = 4
+SYNCS_AT_ONCE = 4
 
 
 class _Seal(NamedTuple):
@@ -73,7 +73,7 @@ def grouped_syncs() -> Iterator[None]:
         _GROUP.reset(token)
     if not group:
         return
-    with writing(next(iter(group.values())).parent), ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
+    with writing(next(iter(group.values())).parent), ThreadPoolExecutor(SYNCS_AT_ONCE) as threads:
         list(threads.map(sync, group.values()))
     for journal in group:
         journal._is_synced = True
@@ -213,8 +213,8 @@ class _SealFile:
         self._written: _Seal | None = None
 
     def read(self) -> _Seal | None:
-        with suppress(OSError), self._path.open("rb", buffering=0) as file:
-            if self._written and file.read(len(self._text) + 1) == self._text:
+        with suppress(OSError):
+            if self._written and self._start() == self._text:
                 return self._written
         if not self._path.exists():
             return None
@@ -223,6 +223,13 @@ class _SealFile:
         if not (isinstance(length, int) and isinstance(sha256, str)):
             raise damaged(self._path, "it lacks a part")
         return _Seal(length, sha256)
+
+    def _start(self) -> bytes:
+        file = os.open(self._path, os.O_RDONLY)  # in a third of the time that `open` takes
+        try:
+            return os.read(file, len(self._text) + 1)
+        finally:
+            os.close(file)
 
     def write(self, seal: _Seal, is_new: bool) -> None:
         text = json.dumps({"format_version": JOURNAL_FORMAT, **seal._asdict()}).encode() + b"\n"

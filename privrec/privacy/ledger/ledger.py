@@ -36,6 +36,7 @@ import hmac
 import math
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +47,7 @@ from cryptography.hazmat.primitives.poly1305 import Poly1305
 from privrec.core.errors import BudgetExceededError
 from privrec.core.files import RESTORE, damaged
 from privrec.privacy.accounting.events import Event, epsilon_spent, fits_budget
-from privrec.privacy.ledger.journal import JOURNAL_FORMAT, Journal, Record
+from privrec.privacy.ledger.journal import JOURNAL_FORMAT, SYNCS_AT_ONCE, Journal, Record
 
 _SECRET_SUFFIX = ".secret"
 SECRET_BYTES = 32
@@ -201,6 +202,18 @@ class Ledger:
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(path, error) from None
         return secret
+
+
+def begin_together(ledgers: Iterable[Ledger]) -> None:
+    """Make the files of those that have none side by side, as that is mostly waiting for the disk.
+
+    An error is left for the ledger's first charge to meet again.
+    """
+    new = [each for each in ledgers if each.path and not each._secret.records]
+    if len(new) > 1:
+        with ThreadPoolExecutor(SYNCS_AT_ONCE) as threads:
+            for each in new:
+                threads.submit(each.records)
 
 
 def tag_of(secret: bytes, values: Iterable[object]) -> str:
