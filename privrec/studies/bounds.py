@@ -80,6 +80,12 @@ def possible(candidates: Sequence[Candidate]) -> list[Candidate]:
     return found
 
 
+def possible_answers(candidates: Sequence[Candidate]) -> list[float | None]:
+    """Their values of ε, and then None if it may be that none will do."""
+    rivals = possible(candidates)
+    return [*(each.epsilon for each in rivals), *[None] * (not rivals or rivals[-1].is_close)]
+
+
 def in_doubt(candidates: Sequence[Candidate]) -> list[Candidate]:
     """The close calls that decide the answer: the chosen ε and the one before, or the last two."""
     rivals = possible(candidates)
@@ -116,9 +122,7 @@ def choose_epsilon(
     tried = candidates_of(validated, tested, bounds, k)
     test = {each.epsilon: _checked(tested, each.epsilon, bounds, k) for each in tried}
     chosen, rivals = next((each for each in tried if each.meets_bounds), None), possible(tried)
-    answers: list[float | None] = [each.epsilon for each in rivals]
-    if not rivals or rivals[-1].is_close:
-        answers.append(None)
+    answers = possible_answers(tried)
     data = "validation data" + " (SYNTHETIC data)" * synthetic
     if chosen is None:
         # The nearest miss on each side: the most useful safe ε, and the safest useful one.

@@ -116,7 +116,7 @@ def verdict(
         validated = executor.run_trials()
         _check_baseline(labelled(validated, NON_PRIVATE), settings.top_k)
         executor.run_grid()
-        while more := _more_draws(validated, stored.runs, bounds):
+        while more := more_draws(validated, stored.runs, bounds):
             validated = executor.run_more_trials(more)
         found = choose_epsilon(validated, stored.runs, bounds, settings.top_k, stored.synthetic)
         stored.verdict = found
@@ -163,7 +163,7 @@ def plan_verdict(
     return spec, runs, trials
 
 
-def _more_draws(
+def more_draws(
     validated: Sequence[StudyRun], tested: Sequence[StudyRun], bounds: VerdictSettings
 ) -> list[StudyRun]:
     """Trials for the close calls that decide the answer, so that the noise does not decide it."""

@@ -1,5 +1,7 @@
 import re
+import runpy
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -277,3 +279,18 @@ def test_a_mistake_is_found_before_any_run(tmp_path, monkeypatch, flags, message
     done = privrec_command("study", *flags.split())
     assert (done.code, list(tmp_path.iterdir())) == (2, [])
     assert message in done.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("keep", "most_auc"), [(0.97, 0.75), (0.6, 0.62)])
+def test_the_agreement_benchmark_gives_a_verdicts_answer_from_fewer_runs(tmp_path, keep, most_auc):
+    path = Path(__file__).parents[2] / "benchmarks" / "verdict_agreement.py"
+    settings, data = Settings(model="popularity", clients=2, cores=1), small_dataset()
+    bounds = VerdictSettings(
+        epsilons="0.05,1,8", **LAX | {"keep": keep, "max_attack_auc": most_auc}
+    )
+    found = runpy.run_path(str(path))["answer"](settings, bounds, data, tmp_path)
+    needed = len([*tmp_path.glob("runs/*")])
+    whole = verdict(settings, bounds, dataset=data, out=tmp_path, report=False)
+    assert found == (whole.epsilon, whole.possible)
+    assert needed < whole.study.runs
