@@ -9,7 +9,7 @@ import pytest
 import typer.main
 
 import privrec
-from privrec.cli.main import app
+from privrec.cli.main import build_app
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -79,7 +79,7 @@ def test_links_and_flags(page):
         assert not anchor or anchor in anchors(target), anchor
     text = re.sub(r"(?ms)^flower-super.*?&$|--trusted-entities", "", text)  # Flower's own flags
     named = set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", text))
-    assert named <= flags(typer.main.get_command(app)) | OTHER_TOOLS_FLAGS
+    assert named <= flags(typer.main.get_command(build_app())) | OTHER_TOOLS_FLAGS
 
 
 def test_links_from_the_source_to_the_manual():

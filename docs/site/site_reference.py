@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 from sphinx.pycode import ModuleAnalyzer
 
 import privrec
-from privrec.cli.main import app
+from privrec.cli.main import build_app
 from privrec.core.options import Options
 from privrec.core.settings import OWN_OPTIONS, Settings
 from privrec.core.verdict_settings import VerdictSettings
@@ -89,7 +89,7 @@ def _each_command(command: Any, name: str) -> Iterator[tuple[str, Any]]:
 def _commands() -> str:
     fields = Settings.model_fields | VerdictSettings.model_fields
     text = ["# Commands"]
-    for name, command in _each_command(typer.main.get_command(app), "privrec"):
+    for name, command in _each_command(typer.main.get_command(build_app()), "privrec"):
         shared = [
             each
             for each in command.params

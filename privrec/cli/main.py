@@ -4,25 +4,13 @@ import inspect
 import logging
 import os
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Any
 
 import typer
 from typer.core import TyperArgument, TyperCommand
 
-from privrec.cli import (
-    add_items,
-    attack,
-    budget,
-    compare,
-    data,
-    doctor,
-    evaluate,
-    export,
-    node,
-    recommend,
-    run,
-    study,
-)
 from privrec.cli.output import complain, standard_output
 from privrec.core import __version__
 from privrec.core.allocator import keep_freed_memory
@@ -46,28 +34,43 @@ class _Command(TyperCommand):
                 each.help = argument.help
 
 
-app = typer.Typer(
-    help="Train recommenders federated under differential privacy, and attack them.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command()(run.run)
-app.command()(attack.attack)
-app.command()(attack.audit)
-app.command()(recommend.recommend)
-app.command()(export.export)
-app.command()(evaluate.evaluate)
-app.command()(add_items.add_items)
-app.command()(compare.compare)
-app.command()(study.study)
-app.command()(study.report)
-app.command()(budget.budget)
-app.command()(node.node)
-app.command()(doctor.doctor)
-app.add_typer(data.app, name="data")
-for _command in (*app.registered_commands, *data.app.registered_commands):
-    _command.cls = _Command
+#: Each command's module, in the order of `--help`.
+_MODULES = {
+    "run": "run",
+    "attack": "attack",
+    "audit": "attack",
+    "recommend": "recommend",
+    "export": "export",
+    "evaluate": "evaluate",
+    "add-items": "add_items",
+    "compare": "compare",
+    "study": "study",
+    "report": "study",
+    "budget": "budget",
+    "node": "node",
+    "doctor": "doctor",
+    "data": "data",
+}
+
+
+def build_app(commands: Iterable[str] = _MODULES) -> typer.Typer:
+    """The program with these commands. Each takes milliseconds to import and to give its flags."""
+    app = typer.Typer(
+        help="Train recommenders federated under differential privacy, and attack them.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(_options)
+    for name in commands:
+        module = import_module(f"privrec.cli.{_MODULES[name]}")
+        if name != "data":
+            app.command(cls=_Command)(getattr(module, name.replace("-", "_")))
+            continue
+        app.add_typer(module.app, name=name)
+        for command in module.app.registered_commands:
+            command.cls = _Command
+    return app
 
 
 def _show_version(asked: bool) -> None:
@@ -76,7 +79,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: bool = typer.Option(
         False, "--version", callback=_show_version, is_eager=True, help="Print the version."
@@ -91,7 +93,9 @@ def main() -> None:
     """Exit 2 for a mistake in the input, and 1 for a run that failed."""
     for name, value in _SHORT_SPINS.items():
         os.environ.setdefault(name, value)
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # or it reads every package's metadata
     keep_freed_memory()
+    app = build_app(_MODULES.keys() & sys.argv[1:2] or _MODULES)
     try:
         with standard_output():
             app()

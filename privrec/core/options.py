@@ -81,7 +81,8 @@ def _each(value: Any, convert: Callable[[Any], Any]) -> Any:
 class Options(BaseModel):
     """A frozen group of settings. A wrong name or value raises `InputError`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    # A command imports dozens of groups, and needs the validators of few.
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     def __init__(self, **values: Any) -> None:
         values = plain(values)

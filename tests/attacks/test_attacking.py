@@ -15,7 +15,7 @@ from privrec import InputError, RunError, Settings
 from privrec.attacks.membership import driver, shadow_models
 from privrec.attacks.membership.driver import attack, attack_federation
 from privrec.attacks.membership.game import UserGame
-from privrec.cli.main import app
+from privrec.cli.main import build_app
 from privrec.datasets import Catalogue, Dataset
 from privrec.engines.ray.session import ray_session
 from privrec.runs.federation import federate
@@ -223,8 +223,10 @@ def test_the_cache_key_follows_the_settings_the_data_and_the_view(dataset):
 @pytest.mark.usefixtures("no_plot")
 def test_the_command_prints_plain_words_or_only_json(run_folder):
     command = ["attack", str(run_folder(privacy="secure", unit="interaction", model="popularity"))]
-    text = CliRunner().invoke(app, [*command, "--models", "6"]).stdout
-    result = json.loads(CliRunner().invoke(app, [*command, "--models", "6", "--json"]).stdout)
+    text = CliRunner().invoke(build_app(), [*command, "--models", "6"]).stdout
+    result = json.loads(
+        CliRunner().invoke(build_app(), [*command, "--models", "6", "--json"]).stdout
+    )
     assert f"{result['auc']:.3f} (" in text
     assert "not the run's own release" in text and "does not cover a whole user" in text
     assert "TPR at 1% FPR" in text and "f-DP upper bound" in text and "LiRA" in text

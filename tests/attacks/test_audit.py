@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import privrec
 from privrec import InputError, RunError, Settings
 from privrec.attacks.auditing import driver
-from privrec.cli.main import app
+from privrec.cli.main import build_app
 from privrec.client import client, summing
 from privrec.core.messages import RoundConfig
 from privrec.datasets import synthetic
@@ -301,12 +301,12 @@ def test_a_bad_request_names_its_flag(asked):
 
 def test_the_command_exits_1_only_for_a_broken_claim(monkeypatch):
     words = ["audit", "--model", "popularity", "--clients", "2", "--trials", "500", "--seed", "0"]
-    sound = CliRunner().invoke(app, [*words, "--json"])
+    sound = CliRunner().invoke(build_app(), [*words, "--json"])
     result = json.loads(sound.stdout)
     assert sound.exit_code == 0
     assert 0 < result["epsilon_lower_bound"] < result["epsilon_claimed"] == pytest.approx(4)
     quarter_of_the_noise(monkeypatch)
-    broken = CliRunner().invoke(app, words)
+    broken = CliRunner().invoke(build_app(), words)
     assert broken.exit_code == 1
     assert "VIOLATED" in broken.stdout
     assert "Gaussian-DP bound, 500 trials with each canary and as many without" in broken.stdout

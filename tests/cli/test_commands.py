@@ -140,9 +140,9 @@ def test_help_describes_the_arguments(command, text):
 @pytest.mark.slow
 def test_help_imports_nothing_heavy():
     code = (
-        "import sys, contextlib; from privrec.cli.main import app\n"
+        "import sys, contextlib; from privrec.cli.main import build_app\n"
         "for words in ([], ['run']):\n"
-        "    with contextlib.suppress(SystemExit): app([*words, '--help'])\n"
+        "    with contextlib.suppress(SystemExit): build_app()([*words, '--help'])\n"
         "print('loaded:', *sorted({'torch', 'flwr', 'ray', 'pandas'} & set(sys.modules)))"
     )
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
