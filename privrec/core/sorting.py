@@ -1,6 +1,6 @@
 """Sorting by several keys."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,40 +14,41 @@ _SIGN = np.uint64(1 << 63)
 def lexsort(keys: Sequence[np.ndarray]) -> np.ndarray:
     """`np.lexsort`, several times faster: the stable order by the last key, then the one before.
 
-    NumPy vectorises only its plain sort. So each pass sorts words that hold as many of the keys'
-    bits as fit, from the least significant, above each entry's place after the pass before.
+    NumPy vectorises only its plain sort. So it sorts words that hold as many of the keys' leading
+    bits as fit, above each entry's place. Entries that those bits leave tied are sorted again.
     """
     count = len(keys[0])
     if count < _FEW or any(key.dtype.kind not in "biuf" or np.isnan(key.max()) for key in keys):
         return np.lexsort(keys)
-    place_bits, places = count.bit_length(), np.arange(count, dtype=np.uint64)
-    order = None
-    for digits in _digits(keys, 64 - place_bits):
-        words = (digits if order is None else digits[order]) << np.uint64(place_bits)
-        words |= places
-        words.sort()
-        words &= np.uint64((1 << place_bits) - 1)
-        order = words.view(np.int64) if order is None else order[words.view(np.int64)]
-    return np.arange(count) if order is None else order
+    place_bits = np.uint64(count.bit_length())
+    words, rest = _leading_bits(keys, 64 - int(place_bits))
+    words <<= place_bits
+    words |= np.arange(count, dtype=np.uint64)
+    words.sort()
+    order = (words & ((np.uint64(1) << place_bits) - np.uint64(1))).view(np.int64)
+    if rest:
+        words >>= place_bits
+        follows = np.append(False, words[1:] == words[:-1])
+        if len(tied := np.flatnonzero(follows | np.roll(follows, -1))):
+            entries = order[tied]
+            runs = np.cumsum(~follows[tied])
+            order[tied] = entries[lexsort([*(key[entries] for key in rest), runs])]
+    return order
 
 
-def _digits(keys: Sequence[np.ndarray], room: int) -> Iterator[np.ndarray]:
-    """The keys as one long number, `room` bits at a time. A digit may have stray bits above."""
-    digits, used = np.zeros(len(keys[0]), np.uint64), 0
-    for key in keys:
-        rest = _unsigned(key)
-        bits = int(rest.max()).bit_length()
-        while bits:
-            digits |= rest << np.uint64(used)
-            taken = min(bits, room - used)
-            bits, used = bits - taken, used + taken
-            if bits:
-                rest >>= np.uint64(taken)
-            if used == room:
-                yield digits
-                digits, used = np.zeros_like(digits), 0
-    if used:
-        yield digits
+def _leading_bits(keys: Sequence[np.ndarray], room: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The first `room` bits of the keys as one long number, and keys for all the bits after."""
+    words, rest = np.zeros(len(keys[0]), np.uint64), list(keys)
+    while rest and room:
+        key = _unsigned(rest.pop())
+        bits = int(key.max()).bit_length()
+        if (over := bits - room) > 0:
+            rest.append(key & np.uint64((1 << over) - 1))
+            key, bits = key >> np.uint64(over), room
+        words <<= np.uint64(bits)
+        words |= key
+        room -= bits
+    return words, rest
 
 
 def _unsigned(key: np.ndarray) -> np.ndarray:

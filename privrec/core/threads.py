@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from contextvars import copy_context
+from functools import lru_cache
 from typing import TypeVar
 
-from threadpoolctl import ThreadpoolController, threadpool_info, threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -63,8 +64,8 @@ def limited_cores(cores: int | None) -> Iterator[None]:
 
 
 def blas_threads() -> int:
-    pools = (pool for pool in threadpool_info() if pool["user_api"] == "blas")
-    return max((pool["num_threads"] for pool in pools), default=1)
+    pools = _libraries().select(user_api="blas").lib_controllers
+    return max((pool.num_threads for pool in pools), default=1)
 
 
 @contextmanager
@@ -74,7 +75,7 @@ def exact_threads(count: int | None) -> Iterator[None]:
         if count is not None:
             import scipy.linalg  # noqa: F401  (it brings a BLAS of its own)
 
-            stack.enter_context(threadpool_limits(count, user_api="blas"))
+            stack.enter_context(_libraries().limit(limits=count, user_api="blas"))
             if torch := sys.modules.get("torch"):
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(count)
@@ -89,7 +90,7 @@ def mapped_ahead(
     if threads < 2 or (threads := min(threads, blas_threads())) < 2:
         yield from map(function, items)
         return
-    with threadpool_limits(1, user_api="blas"), ThreadPoolExecutor(threads) as pool:
+    with _libraries().limit(limits=1, user_api="blas"), ThreadPoolExecutor(threads) as pool:
         waiting = deque[Future[Result]]()
         for item in items:
             waiting.append(pool.submit(copy_context().run, function, item))
@@ -116,11 +117,21 @@ def meanwhile(function: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
         yield thread.submit(copy_context().run, function).result
 
 
+def _libraries() -> ThreadpoolController:
+    """The search takes milliseconds, and finds something new only after an import."""
+    return _search_libraries(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _search_libraries(_modules: int) -> ThreadpoolController:
+    return ThreadpoolController()
+
+
 def _pools() -> dict[str, tuple[int, Callable[[int], object]]]:
     """The size of each thread pool that is loaded, and the function that sets it."""
     pools = {
         library.filepath: (library.num_threads, library.set_num_threads)
-        for library in ThreadpoolController().lib_controllers
+        for library in _libraries().lib_controllers
     }
     for name, (read, write) in _MODULE_POOLS.items():
         if module := sys.modules.get(name):

@@ -1,12 +1,14 @@
 """Turns item descriptions into the catalogue's feature matrices."""
 
+from __future__ import annotations
+
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from privrec.datasets.records import Item
 from privrec.datasets.types import Catalogue
@@ -62,11 +64,11 @@ def _vocabulary(texts: Iterable[str]) -> set[str]:
     return {word for _, word in shared[:MAX_WORDS]}
 
 
-def _indicators(rows: Sequence[Collection[str]]) -> tuple[sparse.csr_array, tuple[str, ...]]:
+def _indicators(rows: Sequence[Collection[str]]) -> tuple[scipy.sparse.csr_array, tuple[str, ...]]:
     names = tuple(sorted({name for row in rows for name in row}))
     column = {name: index for index, name in enumerate(names)}
     columns = [sorted({column[name] for name in row}) for row in rows]
     indptr = np.cumsum([0, *map(len, columns)], dtype=np.int32)
     indices = np.array([index for row in columns for index in row], dtype=np.int32)
     shape = len(rows), len(names)
-    return sparse.csr_array((np.ones(len(indices)), indices, indptr), shape=shape), names
+    return scipy.sparse.csr_array((np.ones(len(indices)), indices, indptr), shape=shape), names

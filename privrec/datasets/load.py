@@ -67,6 +67,7 @@ def reading_ahead(settings: ReadSettings) -> Iterator[None]:
     try:
         with ThreadPoolExecutor(1) as thread:
             reading = thread.submit(load_dataset, settings)
+            import_module("scipy.sparse")  # the only one that the reader still needs
             yield
     finally:
         sys.setswitchinterval(interval)

@@ -4,8 +4,10 @@
 that is more. `user` goes in the order of the ids, and sets `--clients`.
 """
 
+from __future__ import annotations
+
 import numpy as np
-from scipy import sparse
+import scipy
 
 from privrec.core.data_settings import DataSettings
 from privrec.core.errors import InputError
@@ -90,9 +92,9 @@ def _sizes(shares: np.ndarray, users: int) -> np.ndarray:
     return 1 + np.diff(edges, prepend=0)
 
 
-def _user_vectors(matrix: sparse.csr_array, rng: np.random.Generator) -> np.ndarray:
+def _user_vectors(matrix: scipy.sparse.csr_array, rng: np.random.Generator) -> np.ndarray:
     """Each user's unit vector in the leading singular subspace of the histories."""
-    rows = sparse.diags_array(1 / np.sqrt(np.maximum(1, np.diff(matrix.indptr)))) @ matrix
+    rows = scipy.sparse.diags_array(1 / np.sqrt(np.maximum(1, np.diff(matrix.indptr)))) @ matrix
     basis = rng.standard_normal((matrix.shape[1], _FACTORS))
     for _ in range(6):
         basis = np.linalg.qr(rows.T @ (rows @ basis))[0]

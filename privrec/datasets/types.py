@@ -1,12 +1,14 @@
 """The nouns that the rest of privrec passes around."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
-from scipy import sparse
+import scipy  # it loads `sparse` at first use, so that `reading_ahead` can begin sooner
 
 from privrec.core.seeds import id_hashes
 from privrec.core.sorting import lexsort
@@ -38,9 +40,9 @@ class Catalogue:
 
     item_ids: tuple[str, ...]
     titles: tuple[str, ...]  # "" where unknown
-    categories: sparse.csr_array  # items × categories, 0 or 1: genres, product categories
+    categories: scipy.sparse.csr_array  # items × categories, 0 or 1: genres, product categories
     category_names: tuple[str, ...]
-    tags: sparse.csr_array  # items × tags, 0 or 1: "brand=…", "city=…", "word=…"
+    tags: scipy.sparse.csr_array  # items × tags, 0 or 1: "brand=…", "city=…", "word=…"
     tag_names: tuple[str, ...]
     numbers: np.ndarray  # items × numbers, NaN where unknown: the year, a price
     number_names: tuple[str, ...]
@@ -75,7 +77,7 @@ class Catalogue:
     @classmethod
     def without_features(cls, item_ids: tuple[str, ...]) -> Self:
         count = len(item_ids)
-        nothing = sparse.csr_array((count, 0), dtype=np.float64)
+        nothing = scipy.sparse.csr_array((count, 0), dtype=np.float64)
         return cls(item_ids, ("",) * count, nothing, (), nothing, (), np.empty((count, 0)), ())
 
     def take(self, item_index: np.ndarray) -> Self:
@@ -116,7 +118,7 @@ class Histories:
         ratings: Each interaction's rating, in the order of `matrix.data`, or None.
     """
 
-    matrix: sparse.csr_array  # users × items, float64 ones, sorted, no repeats
+    matrix: scipy.sparse.csr_array  # users × items, float64 ones, sorted, no repeats
     ratings: np.ndarray | None = None  # aligned with `matrix.data`; a rating may be 0
     #: Aligned too: seconds since 1970, NaN where unknown. None if the data has no times.
     times: np.ndarray | None = field(default=None, kw_only=True)
@@ -177,7 +179,7 @@ class Histories:
             tiebreaks: What orders the rest; by default, the order in which the pairs are given.
         """
         positions = np.arange(1, len(user_index) + 1)
-        index = sparse.csr_array((positions, (user_index, item_index)), shape=shape)
+        index = scipy.sparse.csr_array((positions, (user_index, item_index)), shape=shape)
         if index.nnz != len(positions):
             raise ValueError("a user-item pair is repeated")
         ratings, times = (None if a is None else np.asarray(a, float) for a in (ratings, times))
@@ -196,7 +198,7 @@ class Histories:
         matrix = self.matrix
         positions = np.arange(1, matrix.nnz + 1)
         one_wider = (matrix.shape[0], matrix.shape[1] + 1)
-        index = sparse.csr_array((positions, matrix.indices, matrix.indptr), shape=one_wider)
+        index = scipy.sparse.csr_array((positions, matrix.indices, matrix.indptr), shape=one_wider)
         return self._at_positions(index[:, item_index])
 
     def where(self, kept: np.ndarray) -> Self:
@@ -204,7 +206,7 @@ class Histories:
         matrix = self.matrix
         starts = np.concatenate([[0], np.cumsum(kept)])[matrix.indptr].astype(matrix.indptr.dtype)
         cells = (matrix.data[kept], matrix.indices[kept], starts)
-        return self._with_entries(sparse.csr_array(cells, shape=matrix.shape), kept)
+        return self._with_entries(scipy.sparse.csr_array(cells, shape=matrix.shape), kept)
 
     def joined(self, other: Self) -> Self:
         """The same users with the interactions of both, which must have none in common."""
@@ -222,13 +224,13 @@ class Histories:
     def _users(self) -> np.ndarray:
         return np.repeat(np.arange(len(self)), self.counts)
 
-    def _at_positions(self, index: sparse.csr_array) -> Self:
+    def _at_positions(self, index: scipy.sparse.csr_array) -> Self:
         # Positions from 1 ride through SciPy's reordering, where a rating of 0 could get lost.
         index.sort_indices()
         cells = (np.ones(index.nnz), index.indices, index.indptr)
-        return self._with_entries(sparse.csr_array(cells, shape=index.shape), index.data - 1)
+        return self._with_entries(scipy.sparse.csr_array(cells, shape=index.shape), index.data - 1)
 
-    def _with_entries(self, matrix: sparse.csr_array, entries: np.ndarray) -> Self:
+    def _with_entries(self, matrix: scipy.sparse.csr_array, entries: np.ndarray) -> Self:
         present = (name for name in _ALIGNED if getattr(self, name) is not None)
         return replace(self, matrix=matrix, **{n: getattr(self, n)[entries] for n in present})
 
@@ -381,7 +383,7 @@ class Split:
     valid: Histories
     test: Histories
     #: The same parts with the dislikes too; None if there are none.
-    with_dislikes: "Split | None" = None
+    with_dislikes: Split | None = None
     #: For each interaction, as in its history.
     tiebreaks: np.ndarray | None = None
 
@@ -402,7 +404,7 @@ class Split:
         return cls(part, *parts(dataset.liked), cls(part, *parts(True)), dataset.tiebreaks)
 
     @property
-    def seen(self) -> "Split":
+    def seen(self) -> Split:
         """The parts with every interaction, liked or not."""
         return self.with_dislikes or self
 
@@ -417,8 +419,9 @@ class Split:
         They are those of the earlier parts, and the part's own dislikes.
         """
         names = PART_NAMES[: PART_NAMES.index(part) + 1]
-        seen = sum(getattr(self.seen, name).matrix[users] for name in names)
-        return Histories(seen - getattr(self, part).matrix[users])
+        *earlier, own = (getattr(self.seen, name).matrix[users] for name in names)
+        # The smallest first, as each sum takes as long as its terms.
+        return Histories(sum(reversed(earlier), own - getattr(self, part).matrix[users]))
 
     def summary(self) -> dict[str, int]:
         """The size of each part, and how many users have nothing to be tested on."""

@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
+from privrec.core.threads import meanwhile
 from privrec.metrics import bias
 from privrec.metrics.bias import head_items, mainstream_groups
 from privrec.metrics.ranking import NO_ITEM, accuracy_by_user, diversity_by_user
@@ -171,8 +172,15 @@ def breakdown(
         return average
 
     everyone = np.ones(len(evaluated.full.lists), dtype=bool)
-    overall = measure(evaluated, np.ones_like(is_head))
-    measures, ndcg = overall(everyone), f"ndcg@{evaluated.full.lists.shape[1]}"
+
+    def among(items: np.ndarray) -> dict[str, Measure]:
+        return measure(evaluated.within(items), items)(everyone)
+
+    with meanwhile(lambda: [among(is_head), among(~is_head)]) as of_items:
+        overall = measure(evaluated, np.ones_like(is_head))
+        measures, ndcg = overall(everyone), f"ndcg@{evaluated.full.lists.shape[1]}"
+        of_users = mainstream_groups(evaluated.histories, is_head)
+        averaged = {name: overall(users) for name, users in of_users.items()}
     by_user = {name: each.by_user for name, each in measures.items()}
     groups: dict[str, dict[str, Any]] = {}
 
@@ -184,10 +192,9 @@ def breakdown(
             by_user[f"{ndcg}/{name}"] = np.full(len(users), np.nan)
             by_user[f"{ndcg}/{name}"][users] = found[ndcg].by_user
 
-    for name, users in mainstream_groups(evaluated.histories, is_head).items():
-        add(name, overall(users), users, users=int(users.sum()))
-    for name, items in (("head", is_head), ("tail", ~is_head)):
-        found = measure(evaluated.within(items), items)(everyone)
+    for name, users in of_users.items():
+        add(name, averaged[name], users, users=int(users.sum()))
+    for name, items, found in zip(("head", "tail"), (is_head, ~is_head), of_items(), strict=True):
         add(name, found, everyone, items=int(items.sum()))
     if cold is not None:
         in_full = evaluated.within(cold.is_cold)

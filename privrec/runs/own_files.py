@@ -49,8 +49,8 @@ def _named_as_ours(folder: Path, place: str) -> Iterator[tuple[str, bool]]:
     files = _files_in(place)
     if files is None or not (folder / place).is_dir():
         return
-    for path in sorted((folder / place).iterdir(), reverse=True):  # result.json goes first
-        name = path.relative_to(folder).as_posix()
+    for path in sorted((folder / place).iterdir(), key=str, reverse=True):  # result.json first
+        name = f"{place}/{path.name}".lstrip("/")
         if _files_in(name) is not None:
             is_ours = path.is_dir() and not path.is_symlink()
             if is_ours:

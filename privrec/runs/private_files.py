@@ -11,8 +11,9 @@
 """
 
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,14 +36,12 @@ from privrec.runs.federation import Federation
 from privrec.runs.release import Release
 
 SPLIT, _USERS, RECOMMENDATIONS = "split.parquet", "users.parquet", "recommendations.parquet"
-#: Their file has about 30 MB.
-_MOST_ROWS_IN_MEMORY = 3_000_000
+#: More rows take too much memory to be written during training.
+_MOST_ROWS_MEANWHILE = 3_000_000
 
 
-def write_private(
-    folder: Path, federation: Federation, lists: Lists, split: pa.Buffer | None = None
-) -> None:
-    """`split` is what `encoding_split` gave, if anything."""
+def write_private(folder: Path, federation: Federation, lists: Lists) -> None:
+    """The users' clients and their lists."""
     dataset = federation.dataset
     users, items = from_texts(dataset.user_ids), from_texts(dataset.catalogue.item_ids)
     listed_user, position = np.nonzero(lists.items != NO_ITEM)
@@ -54,28 +53,21 @@ def write_private(
             "rank": from_numpy(position + 1),
         },
     }
-    with replacing(folder / SPLIT) as partial:
-        if split is None:
-            _write(_split_columns(federation), partial)
-        else:
-            partial.write_bytes(split)
     for name, columns in tables.items():
-        with replacing(folder / name) as partial:
-            _write(columns, partial)
+        _write(columns, folder / name)
 
 
-def encoding_split(
-    federation: Federation,
-) -> AbstractContextManager[Callable[[], pa.Buffer | None]]:
-    """Makes the bytes of a small `split.parquet` on a spare core, as they need no model."""
+def write_split(folder: Path, federation: Federation) -> None:
+    _write(_split_columns(federation), folder / SPLIT)
 
-    def encode() -> pa.Buffer | None:
-        if len(federation.dataset.user_index) > _MOST_ROWS_IN_MEMORY:
-            return None
-        _write(_split_columns(federation), stream := pa.BufferOutputStream())
-        return stream.getvalue()
 
-    return meanwhile(encode)
+def writing_split(
+    folder: Path, federation: Federation
+) -> AbstractContextManager[Callable[[], None]]:
+    """Yields what finishes `write_split`. It needs no model, so a spare core may begin at once."""
+    write = partial(write_split, folder, federation)
+    is_small = len(federation.dataset.user_index) <= _MOST_ROWS_MEANWHILE
+    return meanwhile(write) if is_small else nullcontext(write)
 
 
 def _split_columns(federation: Federation) -> dict[str, pa.Array]:
@@ -94,15 +86,16 @@ def _split_columns(federation: Federation) -> dict[str, pa.Array]:
     }
 
 
-def _write(columns: dict[str, pa.Array], where: Path | pa.NativeFile) -> None:
-    # Without Arrow's schema, coded columns read back as plain text.
-    pq.write_table(
-        pa.table(columns),
-        where,
-        use_dictionary=[each for each in columns if each not in ("time", "tiebreak")],
-        write_statistics=["user_id"],
-        store_schema=False,
-    )
+def _write(columns: dict[str, pa.Array], path: Path) -> None:
+    with replacing(path) as unfinished:
+        # Without Arrow's schema, coded columns read back as plain text.
+        pq.write_table(
+            pa.table(columns),
+            unfinished,
+            use_dictionary=[each for each in columns if each not in ("time", "tiebreak")],
+            write_statistics=["user_id"],
+            store_schema=False,
+        )
 
 
 def _coded(codes: np.ndarray, names: pa.Array) -> pa.Array:

@@ -55,7 +55,7 @@ from privrec.strategies.rounds import UnmaskedSums
 INPUTS_FORMAT, _THREADS_FORMAT = 2, 1
 _THREADS, _MIGRATION = "threads.json", "migration.json"
 #: Training runs this many times as long as the last checkpoint took, before the next is written.
-_TRAINING_PER_CHECKPOINT = 10
+_TRAINING_PER_CHECKPOINT = 40
 _FIRST_GUESS_SECONDS = 0.005
 
 
@@ -182,6 +182,11 @@ def remove_leftovers(folder: Path) -> None:
     remove_own(folder, CHECKPOINT)
 
 
+def _lengths(folder: Path, pattern: str) -> dict[str, int]:
+    """By their paths within `private/`."""
+    return {f"{folder.name}/{path.name}": path.stat().st_size for path in folder.glob(pattern)}
+
+
 class Checkpoints:
     """The server's checkpoints, each stored with what the nodes keep, which the server never sees.
 
@@ -254,12 +259,11 @@ class Checkpoints:
 
     def _write(self, checkpoint: Checkpoint) -> None:
         began = time.monotonic()
-        written = (*self._ledgers.glob("client-[0-9]*"), *self._path.parent.glob("sums.jsonl"))
-        private = self._ledgers.parent
+        sums = _lengths(self._path.parent, "sums.jsonl")
         content = {
             "server": checkpoint,
             "kept": self._grid.kept(),
-            "lengths": {str(path.relative_to(private)): path.stat().st_size for path in written},
+            "lengths": _lengths(self._ledgers, "client-[0-9]*") | sums,
             "seconds": self.seconds_before + began - self._opened,
         }
         try:

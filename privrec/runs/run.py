@@ -5,10 +5,9 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import pyarrow as pa
 
 from privrec.core.errors import InputError, StorageError
 from privrec.core.files import sync, write_json, writing
@@ -33,7 +32,7 @@ from privrec.runs.federation import Federation, federate, settings_for
 from privrec.runs.fingerprints import given_classes
 from privrec.runs.folder import LEDGER, PRIVATE, RESULT, Run, held, load_run
 from privrec.runs.lifetime import add_lifetime, charged_if_released
-from privrec.runs.private_files import encoding_split, write_private
+from privrec.runs.private_files import write_private, write_split, writing_split
 from privrec.runs.release import Release
 from privrec.runs.result import build_result
 from privrec.runs.resuming import Checkpoints, federate_again, remove_leftovers
@@ -113,7 +112,7 @@ def run(
                 stack.enter_context(claimed(folder, overwrite, resume))  # the engine has started
                 begun()
                 checkpoints = training.enter_context(closing(Checkpoints(folder, federation, grid)))
-            split = stack.enter_context(encoding_split(federation))
+            split = stack.enter_context(writing_split(folder / PRIVATE, federation))
             trained = train_on(grid, federation, progress, checkpoints, planned)
 
         # 5. Evaluate, and write the result and the model: a release only if all of it is covered.
@@ -126,7 +125,7 @@ def finish_run(
     federation: Federation,
     trained: Trained,
     started: float,
-    split: Callable[[], pa.Buffer | None] = lambda: None,
+    finish_split: Callable[[], None] | None = None,
 ) -> Run:
     """Evaluate, and fill a claimed folder. The result goes last, as it marks a finished run."""
     events = _checked_against_ledgers(trained.plan, folder / LEDGER)
@@ -134,7 +133,8 @@ def finish_run(
     add_lifetime(result, folder, federation.settings, events)
     release = Release(federation.settings.model, trained.model, trained.state, result["privacy"])
     with writing(folder):
-        write_private(folder / PRIVATE, federation, evaluation.lists, split())
+        (finish_split or partial(write_split, folder / PRIVATE, federation))()
+        write_private(folder / PRIVATE, federation, evaluation.lists)
         write_user_metrics(folder / PRIVATE, federation.dataset.user_ids, evaluation)
         release.save(folder)
         result["timing"]["total_s"] = time.perf_counter() - started
@@ -171,8 +171,8 @@ def _checked_against_ledgers(plan: PrivacyPlan, folder: Path) -> list[list[Event
     for client, planned in enumerate(events):
         if (path := ledger_path(folder, client)).exists():
             ledger = Ledger(path, plan.clients[client].epsilon, plan.delta, plan.unit)
-            charged = merge(ledger.events())
-            events[client] = max(planned, charged, key=lambda each: epsilon_spent(each, plan.delta))
+            if (charged := merge(ledger.events())) != planned:
+                events[client] = max(planned, charged, key=partial(epsilon_spent, delta=plan.delta))
     return events
 
 

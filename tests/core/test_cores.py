@@ -120,11 +120,11 @@ def test_work_goes_to_another_thread_only_with_a_spare_core(monkeypatch, cores):
 
 @pytest.mark.slow
 def test_a_spare_core_changes_no_file(monkeypatch, tmp_path):
-    """The first run also writes its split straight to the disk, as a large one does."""
+    """The first run also writes its split last, as a large one does."""
     settings, found = privrec.Settings(seed=0, model="subspace", clients=2, dim=4), []
     for has_core in (False, True):
         monkeypatch.setattr(threads, "has_spare_core", lambda has_core=has_core: has_core)
-        monkeypatch.setattr(private_files, "_MOST_ROWS_IN_MEMORY", has_core * 10**6)
+        monkeypatch.setattr(private_files, "_MOST_ROWS_MEANWHILE", has_core * 10**6)
         run = privrec.run(settings, dataset=small_dataset(), out=tmp_path / str(has_core))
         private = tmp_path / str(has_core) / "private"
         files = [*private.glob("*.parquet"), private / "inputs.json"]

@@ -90,7 +90,8 @@ def _utf8_chunks(source: Source, encoding: str | None) -> Iterator[bytes]:
                 tail += more
             if source.encodings == {"ascii"} and chunk.isascii() and b"\0" not in chunk:
                 # More of the same. Only UTF-16 and UTF-32, which have zeros, could hide in it.
-                yield line_ends.decode(chunk.decode()).encode()
+                has_return = b"\r" in chunk or line_ends.getstate()[1]
+                yield line_ends.decode(chunk.decode()).encode() if has_return else chunk
                 continue
             matches = from_bytes(
                 mark + chunk + bytes(tail[4:]), cp_isolation=encodings, threshold=np.inf
