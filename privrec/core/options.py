@@ -84,6 +84,12 @@ class Options(BaseModel):
     # A command imports dozens of groups, and needs the validators of few.
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
+        # A notebook's class travels by value, which only a built one survives.
+        if not cls.__module__.startswith("privrec."):
+            cls.model_rebuild(raise_errors=False)
+
     def __init__(self, **values: Any) -> None:
         values = plain(values)
         try:

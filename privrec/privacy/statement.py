@@ -10,7 +10,7 @@ from typing import Any
 
 from privrec.core.mechanism import CLIENT, UNITS
 from privrec.core.settings import Settings
-from privrec.core.text import round_up
+from privrec.core.text import counted, round_up
 from privrec.datasets.types import Dataset
 from privrec.privacy.accounting.events import Event, accountant_of, epsilon_spent, is_pure
 from privrec.privacy.neighbours import describe_neighbours, group_epsilon, public_facts
@@ -146,7 +146,8 @@ def _holds_against(settings: Settings, plan: PrivacyPlan) -> str:
     colluders = min(_colluders(plan, round_) for round_ in plan.paid_rounds)
     if not settings.masks:
         who = "an outsider who sees only the sums or the model (masks were skipped)"
+    clients = counted(len(smallest.weights), "client")
     return (
-        f"{who}, with up to {smallest.allowance.dropouts} of a round's {len(smallest.weights)} "
-        f"clients dropping out and {colluders} colluding"
+        f"{who}, with up to {smallest.allowance.dropouts} of a round's {clients} dropping out and "
+        f"{colluders} colluding"
     )

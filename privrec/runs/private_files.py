@@ -10,8 +10,8 @@
   users, these are pseudo-values.
 """
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -61,13 +61,22 @@ def write_split(folder: Path, federation: Federation) -> None:
     _write(_split_columns(federation), folder / SPLIT)
 
 
-def writing_split(
-    folder: Path, federation: Federation
-) -> AbstractContextManager[Callable[[], None]]:
+@contextmanager
+def writing_split(folder: Path, federation: Federation) -> Iterator[Callable[[], None]]:
     """Yields what finishes `write_split`. It needs no model, so a spare core may begin at once."""
     write = partial(write_split, folder, federation)
-    is_small = len(federation.dataset.user_index) <= _MOST_ROWS_MEANWHILE
-    return meanwhile(write) if is_small else nullcontext(write)
+    if len(federation.dataset.user_index) > _MOST_ROWS_MEANWHILE:
+        yield write
+        return
+
+    def finish() -> None:
+        try:
+            written()
+        except OSError:  # the disk may have room by now
+            write()
+
+    with meanwhile(write) as written:
+        yield finish
 
 
 def _split_columns(federation: Federation) -> dict[str, pa.Array]:

@@ -14,9 +14,8 @@ has:
 - `migration.json`: for a run of format 1, the rounds `done` and each client's number of `charges`
   when it was first resumed.
 
-A checkpoint follows a round once training has run for ten times as long as the last one took, which
-keeps their cost near a tenth. One always follows a round with a fault, which might end differently
-if it were repeated.
+A checkpoint follows a round once training has run for 40 times as long as the last one took. One
+always follows a round with a fault, which might end differently if it were repeated.
 
 A finished run whose `result.json` is lost is refused, and keeps its model.
 """

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import re
@@ -130,3 +131,19 @@ def test_a_spare_core_changes_no_file(monkeypatch, tmp_path):
         files = [*private.glob("*.parquet"), private / "inputs.json"]
         found.append(({f.name: f.read_bytes() for f in files}, run.result["popularity"]))
     assert len(found[0][0]) == 5 and found[0] == found[1]
+
+
+def test_a_split_that_found_no_room_at_first_is_written_at_the_end(monkeypatch, tmp_path):
+    tries, write = [], private_files.write_split
+
+    def full_at_first(*given):
+        tries.append(1)
+        if len(tries) == 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(*given)
+
+    monkeypatch.setattr(threads, "has_spare_core", lambda: True)
+    monkeypatch.setattr(private_files, "write_split", full_at_first)
+    settings = privrec.Settings(model="popularity", clients=2)
+    run = privrec.run(settings, dataset=small_dataset(), out=tmp_path / "run")
+    assert len(run.federation().split.part) == len(small_dataset().user_index)

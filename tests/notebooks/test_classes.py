@@ -289,3 +289,17 @@ class TestOnRay:
         with pytest.raises(InputError, match=r"cannot be sent to a worker .*lock"):
             run("ray", model=mine, engine="ray", cores=1)
         assert not Path("ray").exists()
+
+
+def test_a_notebooks_unused_options_can_arrive_in_a_process_twice():
+    cell = """
+import sys, cloudpickle
+from privrec.core.options import Options
+class Base(Options):
+    shift: float = 0.0
+class Knobs(Base):
+    power: float = 1.0
+sys.stdout.buffer.write(cloudpickle.dumps(Knobs))
+"""
+    sent = subprocess.check_output([sys.executable, "-c", cell], env=environment())
+    assert [pickle.loads(sent)(power=power).power for power in (2, 3)] == [2, 3]

@@ -1,5 +1,7 @@
 import os
 import stat
+import threading
+import time
 import uuid
 
 import pytest
@@ -278,3 +280,16 @@ def test_ledgers_begun_together_are_charged_as_any_other(tmp_path):
         charge(ledger, "a", A_THIRD)
         assert open_ledger(ledger.path).events() == [A_THIRD]
         assert ledger.path.with_suffix(".secret").read_bytes() in secrets
+
+
+def test_no_ledger_is_begun_after_an_interruption(tmp_path, monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("privrec.privacy.ledger.ledger.wait", interrupted)
+    monkeypatch.setattr(Ledger, "records", lambda each: time.sleep(0.05) or each.path.touch())
+    threads = threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        begin_together(open_ledger(tmp_path / f"client-{n}.jsonl") for n in range(100))
+    assert threading.active_count() == threads
+    assert len([*tmp_path.iterdir()]) < 100

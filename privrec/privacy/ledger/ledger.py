@@ -36,7 +36,7 @@ import hmac
 import math
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -210,10 +210,13 @@ def begin_together(ledgers: Iterable[Ledger]) -> None:
     An error is left for the ledger's first charge to meet again.
     """
     new = [each for each in ledgers if each.path and not each._secret.records]
-    if len(new) > 1:
-        with ThreadPoolExecutor(SYNCS_AT_ONCE) as threads:
-            for each in new:
-                threads.submit(each.records)
+    if len(new) < 2:
+        return
+    threads = ThreadPoolExecutor(SYNCS_AT_ONCE)
+    try:
+        wait([threads.submit(each.records) for each in new])
+    finally:  # after Ctrl-C the folder may hold another run, so no thread may go on writing
+        threads.shutdown(cancel_futures=True)
 
 
 def tag_of(secret: bytes, values: Iterable[object]) -> str:
