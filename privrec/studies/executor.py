@@ -17,11 +17,11 @@ import numpy as np
 from privrec.core.data_settings import ReadSettings
 from privrec.core.errors import InputError
 from privrec.core.options import Tag
-from privrec.core.settings import EngineSettings
+from privrec.core.settings import EngineSettings, Settings
 from privrec.core.text import counted, printable
 from privrec.datasets import Dataset, load_dataset
 from privrec.datasets.published import find_local, published_set
-from privrec.runs.fingerprints import array_digest, dataset_digest, run_key
+from privrec.runs.fingerprints import array_digest, dataset_digest, is_all_built_in, run_key
 from privrec.server.app import Progress
 from privrec.studies.grid import EACH_GROUP, StudyRun
 from privrec.studies.labels import describe_fallbacks
@@ -115,6 +115,14 @@ def _digest_of_repeats(dataset: Dataset) -> str:
     )
 
 
+def _without_idle_seed(settings: Settings) -> Settings:
+    """Where `seed` has no noise to draw and no public choice to make, one run stands for all."""
+    is_noised = settings.mechanism.is_private or settings.private_items
+    if is_noised or settings.public_seed is None or not is_all_built_in(settings):
+        return settings
+    return settings.replace(seed=0)
+
+
 class Executor(ExitStack):
     """Does the runs that a study's folder lacks. While it is entered, it holds that folder."""
 
@@ -196,7 +204,7 @@ class Executor(ExitStack):
         if run.error:
             return run
         attack = run.attack and run.attack.model_dump(include={"unit", "models", "server"})
-        key = run.key or run_key(run.settings, self._digest(run), attack)
+        key = run.key or run_key(_without_idle_seed(run.settings), self._digest(run), attack)
         try:
             self._records[key] = self._records.get(key) or read_record(self._study.folder, key)
         except InputError as error:

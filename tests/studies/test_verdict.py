@@ -9,7 +9,9 @@ from command_line import privrec_command
 from helpers import small_dataset
 from made_up_studies import Html, attack, made_up_study
 
-from privrec import Settings, report
+from privrec import Settings, report, study
+from privrec.runs.federation import federate
+from privrec.runs.run import run_unsaved
 from privrec.studies.bounds import (
     AXIS,
     NON_PRIVATE,
@@ -294,3 +296,20 @@ def test_the_agreement_benchmark_gives_a_verdicts_answer_from_fewer_runs(tmp_pat
     whole = verdict(settings, bounds, dataset=data, out=tmp_path, report=False)
     assert found == (whole.epsilon, whole.possible)
     assert needed < whole.study.runs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["blend", "bpr"])
+def test_draws_without_noise_are_trained_once_as_they_would_be_equal(tmp_path, model):
+    settings = Settings(model=model, clients=2, rounds=2, privacy="none", public_seed=0)
+    first, second = (
+        run_unsaved(federate(settings.replace(seed=seed), small_dataset())) for seed in (1, 2)
+    )
+    assert first["metrics"] == second["metrics"]
+    stated = {"model": model, "clients": 2, "rounds": 2, "privacy": "none"}
+    grid = [{"split": [{"label": "fixed", "public_seed": 0}, {"label": "drawn"}]}]
+    file = {"seeds": [1, 2], "settings": stated, "grid": grid}
+    found = study(file, dataset=small_dataset(), out=tmp_path, report=False)
+    assert (found.runs, len([*tmp_path.glob("runs/*")])) == (4, 3)
+    assert list(found.results["seed"]) == [1, 1, 2, 2]
+    assert list(found.results["ndcg@10"][::2]) == [first["metrics"]["ndcg@10"]] * 2
