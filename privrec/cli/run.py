@@ -54,5 +54,6 @@ def _quick_imports() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(*gc.get_threshold()[:2], 100)  # nor need it walk later imports so often
         if was_enabled:
             gc.enable()

@@ -83,6 +83,9 @@ def softmax_picks(
     return np.array(chosen, int)
 
 
+_zeros = lru_cache(maxsize=4)(bytes)  # nearly every call is for one of two sizes
+
+
 class _Words:
     """Uniform words from AES in counter mode. A `Generator` takes several times as long."""
 
@@ -90,7 +93,7 @@ class _Words:
         self._stream = Cipher(algorithms.AES(rng.bytes(16)), modes.CTR(bytes(16))).encryptor()
 
     def take(self, count: int, width: int = 8) -> np.ndarray:
-        return np.frombuffer(self._stream.update(bytes(count * width)), f"<u{width}")
+        return np.frombuffer(self._stream.update(_zeros(count * width)), f"<u{width}")
 
     def heads_in_a_row(self) -> int:
         heads = 0

@@ -13,7 +13,7 @@ from privrec.core.errors import InputError, StorageError
 from privrec.core.files import sync, write_json, writing
 from privrec.core.options import Tag
 from privrec.core.settings import Settings
-from privrec.core.threads import limited_cores
+from privrec.core.threads import limited_cores, meanwhile
 from privrec.datasets.types import Dataset
 from privrec.privacy.accounting.events import Event, epsilon_spent, merge
 from privrec.privacy.ledger.ledger import Ledger, ledger_path
@@ -128,8 +128,9 @@ def finish_run(
     finish_split: Callable[[], None] | None = None,
 ) -> Run:
     """Evaluate, and fill a claimed folder. The result goes last, as it marks a finished run."""
-    events = _checked_against_ledgers(trained.plan, folder / LEDGER)
-    result, evaluation = _evaluate(federation, trained, events, started)
+    with meanwhile(partial(_checked_against_ledgers, trained.plan, folder / LEDGER)) as charged:
+        evaluation, events = _evaluate(federation, trained), charged()
+    result = build_result(federation, trained, events, evaluation, time.perf_counter() - started)
     add_lifetime(result, folder, federation.settings, events)
     release = Release(federation.settings.model, trained.model, trained.state, result["privacy"])
     with writing(folder):
@@ -153,16 +154,13 @@ def evaluate_unsaved(federation: Federation) -> tuple[dict[str, Any], Evaluation
     """The same, with the evaluation behind it."""
     started = time.perf_counter()
     trained = train_unsaved(federation, checked_plan(federation))
-    return _evaluate(federation, trained, trained.plan.events(), started)
+    evaluation, seconds = _evaluate(federation, trained), time.perf_counter() - started
+    return build_result(federation, trained, trained.plan.events(), evaluation, seconds), evaluation
 
 
-def _evaluate(
-    federation: Federation, trained: Trained, events: list[list[Event]], started: float
-) -> tuple[dict[str, Any], Evaluation]:
+def _evaluate(federation: Federation, trained: Trained) -> Evaluation:
     device = scoring_device(federation.settings)
-    evaluation = evaluate_model(federation, trained.model, trained.state, device)
-    seconds = time.perf_counter() - started
-    return build_result(federation, trained, events, evaluation, seconds), evaluation
+    return evaluate_model(federation, trained.model, trained.state, device)
 
 
 def _checked_against_ledgers(plan: PrivacyPlan, folder: Path) -> list[list[Event]]:

@@ -7,8 +7,10 @@ so a round is unmasked for one set of survivors only.
 """
 
 import json
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -35,7 +37,7 @@ from privrec.privacy.secure_sum.protocol import (
 )
 from privrec.privacy.secure_sum.simulation import SharedWork
 
-_SEED = "seed"
+_SEED, _PUBLIC = "seed", "public keys"
 
 
 @dataclass(frozen=True)
@@ -52,20 +54,22 @@ class ClientState:
 
     def to_bytes(self) -> bytes:
         own = {name: secret.hex() for name, secret in self.own.items()}
-        peers = [(peer, first.hex(), second.hex()) for peer, (first, second) in self.peers.items()]
+        held = b"".join(chain.from_iterable(self.peers.values())).hex()
         public = [self.round_digest.hex(), self.index, self.next_stage, hex(self.alive.bits)]
-        return json.dumps([*public, own, peers]).encode()
+        return json.dumps([*public, own, list(self.peers), held]).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
-        digest, index, next_stage, alive, own, peers = json.loads(data)
+        digest, index, next_stage, alive, own, peers, held = json.loads(data)
+        size = KEY_BYTES if next_stage == INPUT_STAGE else SECRET_BYTES
+        parts = struct.iter_unpack(f"{size}s{size}s", bytes.fromhex(held))
         return cls(
             bytes.fromhex(digest),
             index,
             next_stage,
             IndexSet(int(alive, 16)),
             {name: bytes.fromhex(secret) for name, secret in own.items()},
-            {peer: (bytes.fromhex(first), bytes.fromhex(second)) for peer, first, second in peers},
+            dict(zip(peers, parts, strict=True)),
         )
 
 
@@ -149,14 +153,11 @@ def _advertise_keys(
     if request.get("round") != keys.digest:
         raise ProtocolError("The server and this client disagree on the round's id or topology.")
     own = {name: crypto.new_secret() for name in (CHANNEL, MASKING, _SEED)}
-    public = _public_bytes(*(keys.private_key(use, index, own[use]) for use in (CHANNEL, MASKING)))
+    private = (keys.private_key(use, index, own[use]) for use in (CHANNEL, MASKING))
+    own[_PUBLIC] = b"".join(map(crypto.public_key, private))
     everyone = IndexSet((1 << len(topology.clients)) - 1)
-    reply = {"keys": public, "commitment": keys.commitment(index, own[_SEED])}
+    reply = {"keys": own[_PUBLIC], "commitment": keys.commitment(index, own[_SEED])}
     return reply, ClientState(keys.digest, index, SHARES_STAGE, everyone, own, {})
-
-
-def _public_bytes(*private: bytes) -> bytes:
-    return b"".join(map(crypto.public_key, private))
 
 
 def _pair_keys(
@@ -165,7 +166,7 @@ def _pair_keys(
     """For each neighbour, the key of the channel and that of the mask."""
     index, agreed = state.index, shared.agreed
     private = {use: keys.private_key(use, index, state.own[use]) for use in (CHANNEL, MASKING)}
-    mine = index, _public_bytes(*private.values())
+    mine = index, state.own[_PUBLIC]
     pairs = {peer: (keys.digest, frozenset({mine, (peer, k)})) for peer, k in advertised.items()}
     new = [peer for peer, pair in pairs.items() if pair not in agreed]
 

@@ -52,8 +52,8 @@ WORD = np.dtype("<u8")
 _CHUNK_WORDS, _LONG_CHUNK_WORDS = 2**14, 2**17
 _ZEROS = memoryview(bytes(_LONG_CHUNK_WORDS * WORD.itemsize))
 _BLOCK_WORDS, _SHORT_WORDS = 2, 2**12
-#: So many words of masks take about half a millisecond.
-WORTH_A_THREAD = 500_000
+#: So many words of masks take about a third of a millisecond.
+WORTH_A_THREAD = 250_000
 
 
 @dataclass(frozen=True)
