@@ -1,8 +1,10 @@
 """`privrec run`."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from importlib import util
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +31,7 @@ def run(
     with limited_cores(settings.cores), _quick_imports():
         from privrec.datasets.load import reading_ahead
 
+        _import_at_first_use("numpy.f2py")  # SciPy looks up all of NumPy's names
         has_a_spare_core = min(usable_cores(), settings.cores or 2) > 1
         with reading_ahead(settings) if has_a_spare_core and not resume else nullcontext():
             from privrec.runs.run import run as train
@@ -57,3 +60,12 @@ def _quick_imports() -> Iterator[None]:
         gc.set_threshold(*gc.get_threshold()[:2], 100)  # nor need it walk later imports so often
         if was_enabled:
             gc.enable()
+
+
+def _import_at_first_use(name: str) -> None:
+    if name in sys.modules or not (spec := util.find_spec(name)) or not spec.loader:
+        return
+    spec.loader = util.LazyLoader(spec.loader)
+    spec.loader.exec_module(module := sys.modules.setdefault(name, util.module_from_spec(spec)))
+    parent, _, own = name.rpartition(".")
+    setattr(sys.modules[parent], own, module)

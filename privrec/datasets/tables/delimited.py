@@ -12,6 +12,7 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -149,18 +150,21 @@ class _Dialect:
         self._separator = separator
         self.delimiter = _UNIT_SEPARATOR if separator == "::" else separator
         self.quoted = quoted and separator != "::"
+
+    @cached_property
+    def _patterns(self) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+        """Of whole records and of a quoted cell. They are slow to compile, and seldom needed."""
         mark = re.escape(self.delimiter)
         # A value is quoted only if its closing quote ends it. Otherwise two stray quotes would
         # silently swallow the rows between them.
         ends = rf"(?= *[{mark}\n])"
         quoted_value = rf'"(?:[^"]++|"")*+"{ends}'
         cell = rf' *+(?:{quoted_value}|(?!"))[^{mark}\n]*+'
-        self._records = re.compile(rf"(?:{cell}(?:{mark}{cell})*+\n)*+".encode())
         escaped = rf'"(?P<escaped>(?:[^"\\]++|\\.)*+)"{ends}'
         literal = rf'(?P<literal>"(?:[^"\n]++|"")*+"[^{mark}\n]*+)'
-        self._quoted_cell = re.compile(
-            rf'(?<![^{mark}\n]) *+(?:{quoted_value}|{escaped}|{literal}|".*)'.encode(), re.DOTALL
-        )
+        quoted_cell = rf'(?<![^{mark}\n]) *+(?:{quoted_value}|{escaped}|{literal}|".*)'
+        records = rf"(?:{cell}(?:{mark}{cell})*+\n)*+"
+        return re.compile(records.encode()), re.compile(quoted_cell.encode(), re.DOTALL)
 
     def tidy(self, text: bytes) -> bytes:
         if self._separator == "::":
@@ -181,11 +185,11 @@ class _Dialect:
         if not self.has_quotes(text):
             return text, b""
         records, rest = self._cut(text)
-        more, rest = self._cut(self._quoted_cell.sub(_standard_quotes, rest))
+        more, rest = self._cut(self._patterns[1].sub(_standard_quotes, rest))
         return records + more, rest
 
     def _cut(self, text: bytes) -> tuple[bytes, bytes]:
-        match = self._records.match(text)
+        match = self._patterns[0].match(text)
         end = match.end() if match else 0
         return text[:end], text[end:]
 
