@@ -109,10 +109,10 @@ def test_a_weighting_of_ones_own_is_used_and_checked():
 
 
 @pytest.mark.parametrize("privacy", ["client", "secure"])
-def test_the_servers_memory_does_not_grow_with_the_clients(privacy):
+def test_the_servers_memory_does_not_grow_with_the_clients(monkeypatch, privacy):
     items = 100_000
     one_reply = 4 * items
-    assert 16 * one_reply > LocalGrid.wave_bytes  # it may hold one wave
+    monkeypatch.setattr(LocalGrid, "wave_bytes", 10 * one_reply)  # it may hold one wave
 
     def peak(clients):
         job = federation(small_dataset(60, items), model=COUNTS, privacy=privacy, clients=clients)
