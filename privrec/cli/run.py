@@ -43,6 +43,7 @@ def run(
         print_json(finished.result)
     else:
         print("\n".join(summarise(finished)))
+    gc.freeze()  # or the exit searches all that training imported for cycles
 
 
 @contextmanager
