@@ -10,7 +10,8 @@ A study is refused before its first run for any of these:
 - `privacy = "none"` in `settings` or as a flag, where an axis sets a budget;
 - a tuning candidate for a setting that the run's labels state.
 
-What only the run can show is a remark in its entry, and in the `remarks` column of each CSV file:
+What only the run can show is a remark in its entry, or at the end of a row whose entries all have
+it, and in the `remarks` column of each CSV file:
 
 - `fell back to content`: the noise left the model nothing but its fallback. `in 2 of 3` counts
   seeds.

@@ -85,14 +85,33 @@ class Table:
 
     def lines(self, differences: bool = False) -> list[list[str]]:
         """The header and the rows, as plain text. Without any difference to show, nothing."""
-        texts = {place: str(entry) for place, entry in self.entries.items()}
+        common = {} if differences else self._remarks_of_rows()
+        texts = {
+            (row, column): str(replace(entry, remarks=()) if row in common else entry)
+            for (row, column), entry in self.entries.items()
+        }
         if differences:
             texts = {p: e.difference_text() for p, e in self.entries.items() if e.difference}
         rows = dict.fromkeys(row for row, _ in texts)
         shown = {column for _, column in texts}
         columns = dict.fromkeys(column for _, column in self.entries if column in shown)
-        body = [[*row, *(texts.get((row, column), "") for column in columns)] for row in rows]
-        return [[*self.spec.rows, *columns], *body] if body else []
+        body = [
+            [*row, *(texts.get((row, column), "") for column in columns)]
+            + [common.get(row, "")] * bool(common)
+            for row in rows
+        ]
+        return [[*self.spec.rows, *columns, *["remarks"] * bool(common)], *body] if body else []
+
+    def _remarks_of_rows(self) -> dict[tuple[str, ...], str]:
+        """Remarks that three or more entries would repeat, and that hold for their whole row."""
+        of_rows = defaultdict(list)
+        for (row, _), entry in self.entries.items():
+            of_rows[row].append(entry.remarks)
+        return {
+            row: ", ".join(each[0])
+            for row, each in of_rows.items()
+            if len(each) > 2 and each[0] and len(set(each)) == 1
+        }
 
     @property
     def bold(self) -> set[tuple[int, int]]:

@@ -122,6 +122,19 @@ def test_a_stored_study_whose_labels_are_false_opens_and_says_so(tmp_path):
     assert cells == ["0.250 (ran with epsilon = 4.0, ε spent: 3.996)", "0.250"]
 
 
+def test_a_remark_that_holds_for_a_whole_row_stands_once(tmp_path):
+    grid = {"epsilon": [1, 4], "how": [{"label": "secure", "epsilon": 4}], "clients": [1, 2, 3]}
+    tables = [{"name": "wide", "rows": ["epsilon"], "columns": "clients"}]
+    made_up_study(tmp_path, lambda _: {"ndcg@10": 0.25}, grid=grid, tables=tables)
+    [table] = open_study(tmp_path).tables()
+    assert table.lines() == [
+        ["epsilon", "1", "2", "3", "remarks"],
+        ["1", *["0.250"] * 3, "ran with epsilon = 4.0, ε spent: 3.996"],
+        ["4", *["0.250"] * 3, ""],
+    ]
+    assert table.csv().count("ε spent") == 3
+
+
 def test_a_fallback_in_some_seeds_is_counted(tmp_path):
     made_up_study(tmp_path, lambda _: {"ndcg@10": 0.25}, seeds=[0, 1, 2])
     path = min(tmp_path.glob("runs/*.json"))
