@@ -50,7 +50,7 @@ def answer(settings: Settings, bounds: VerdictSettings, dataset: Dataset, out: P
             useful = {
                 label_of(each.epsilon)
                 for each in candidates_of(validated, [], bounds, settings.top_k)
-                if not any(check.is_missed and not check.is_close for check in each.valid)
+                if not any(check.is_clearly_missed for check in each.valid)
             }
             stored.runs = [run for run in runs if run.attack and run.labels[AXIS] in useful]
             executor.run_grid()

@@ -43,7 +43,7 @@ class Candidate:
 
     @property
     def is_ruled_out(self) -> bool:
-        return not self.valid or any(each.is_missed and not each.is_close for each in self.checks)
+        return not self.valid or any(each.is_clearly_missed for each in self.checks)
 
     @property
     def is_close(self) -> bool:
@@ -224,7 +224,7 @@ def _on_test(
         how = "does no better" if gain.value <= 0 else "is not clearly better"
         lines.append(f"So this model {how} than showing everyone the most popular items.")
     if is_chosen and (missed := _missed(found)):
-        is_clear = any(each.is_missed and not each.is_close for each in found)
+        is_clear = any(each.is_clearly_missed for each in found)
         lines.append(f"There it misses{', within its margin of error' * (not is_clear)}: {missed}.")
     elif is_chosen:
         lines.append("It meets the bounds there too.")

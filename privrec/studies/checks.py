@@ -70,6 +70,10 @@ class Check:
         return self._is_beyond(self.interval[0]) != self._is_beyond(self.interval[1])
 
     @property
+    def is_clearly_missed(self) -> bool:
+        return self.is_missed and not self.is_close
+
+    @property
     def worst(self) -> float:
         """The end of the interval that a bound would have to allow."""
         return (self.interval or (math.nan, math.nan))[not self.is_floor]

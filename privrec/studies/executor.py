@@ -115,7 +115,7 @@ def _digest_of_repeats(dataset: Dataset) -> str:
     )
 
 
-def _without_idle_seed(settings: Settings) -> Settings:
+def _without_unused_seed(settings: Settings) -> Settings:
     """Where `seed` has no noise to draw and no public choice to make, one run stands for all."""
     is_noised = settings.mechanism.is_private or settings.private_items
     if is_noised or settings.public_seed is None or not is_all_built_in(settings):
@@ -204,7 +204,7 @@ class Executor(ExitStack):
         if run.error:
             return run
         attack = run.attack and run.attack.model_dump(include={"unit", "models", "server"})
-        key = run.key or run_key(_without_idle_seed(run.settings), self._digest(run), attack)
+        key = run.key or run_key(_without_unused_seed(run.settings), self._digest(run), attack)
         try:
             self._records[key] = self._records.get(key) or read_record(self._study.folder, key)
         except InputError as error:

@@ -225,7 +225,7 @@ class _SealFile:
         return _Seal(length, sha256)
 
     def _start(self) -> bytes:
-        file = os.open(self._path, os.O_RDONLY)  # in a third of the time that `open` takes
+        file = os.open(self._path, os.O_RDONLY)  # a file object is slow to make
         try:
             return os.read(file, len(self._text) + 1)
         finally:
